@@ -1,0 +1,56 @@
+"""Element types, and what the accuracy contract says about each."""
+
+from enum import StrEnum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from graphconv.errors import InvalidTypeError
+
+
+class DType(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    INT32 = "int32"
+    UINT8 = "uint8"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY[self]
+
+    @property
+    def itemsize(self) -> int:
+        return _NUMPY[self].itemsize
+
+
+_NUMPY = {dtype: np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype.value) for dtype in DType}
+
+# The types a user's tensor may have. The rest serve intermediates.
+TENSOR_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+
+DEFAULT_TOLERANCE = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 4e-3}
+
+# Relative L2 error of rounding normally distributed values to the type.
+ROUNDING_ERROR = {
+    dtype: 0.425 * 2.0**-precision
+    for dtype, precision in ((DType.FLOAT32, 24), (DType.FLOAT16, 11), (DType.BFLOAT16, 8))
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy, PyTorch or JAX type; text stays as it is."""
+    if isinstance(dtype, type | np.dtype):
+        return str(np.dtype(dtype))
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(dtype: Any, what: str) -> DType:
+    name = dtype_name(dtype)
+    if name not in TENSOR_DTYPES:
+        raise InvalidTypeError(
+            f"{what} has type {name}, and graphconv takes {', '.join(TENSOR_DTYPES)}: "
+            'convert with .astype("float32"), or .float() in PyTorch'
+        )
+    return DType(name)

@@ -1,0 +1,216 @@
+"""Choosing a variant for each convolution, and recording why the others lost."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from graphconv import algorithms
+from graphconv.accuracy import SAFETY_FACTOR
+from graphconv.devices import Device
+from graphconv.errors import InvalidValueError
+from graphconv.operations import Convolution
+from graphconv.planning.estimates import Estimate, Offer, Task, estimate, offers
+from graphconv.planning.options import PlanOptions
+from graphconv.sizes import format_bytes
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A row of `plan.explain()`. The figures are None where a solver does not apply."""
+
+    operation: str
+    variant: str
+    chosen: bool
+    seconds: float | None
+    error: float | None
+    workspace_bytes: int | None
+    constant_bytes: int | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """A task, and the terms on which its variant is chosen."""
+
+    task: Task
+    algorithm: algorithms.Patterns
+    tolerance: float
+    constant_filter: bool
+    budget: int | None  # workspace left beside the activations alive at this point
+
+    @classmethod
+    def of(
+        cls,
+        conv: Convolution,
+        device: Device,
+        options: PlanOptions,
+        *,
+        constant_filter: bool,
+        budget: int | None,
+    ) -> "Request":
+        task = Task(conv.problem, conv.residual.spec if conv.residual else None, device)
+        tolerance = conv.tolerance or options.tolerance or conv.problem.default_tolerance
+        return cls(task, conv.algorithm or options.algorithm, tolerance, constant_filter, budget)
+
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        return offers(self.task.problem, self.task.device)
+
+    def objection(self, offer: Offer) -> str | None:
+        """Why an offer cannot be taken, however fast it is."""
+        if offer.error is None:
+            return f"does not apply: {offer.refusal}"
+        if not algorithms.selects(self.algorithm, offer.name):
+            return "left out by algorithm="
+        if SAFETY_FACTOR * offer.error > self.tolerance:
+            return f"needs tolerance={_rounded_up(SAFETY_FACTOR * offer.error)}"
+        return None
+
+    def cost(self, option: Estimate) -> float:
+        """Seconds, behind any bytes over budget: a single byte outweighs every plausible time."""
+        excess = 0 if self.budget is None else max(option.workspace_bytes - self.budget, 0)
+        return excess + option.seconds
+
+
+@dataclass(frozen=True)
+class Choice:
+    operation: Convolution
+    request: Request
+    estimate: Estimate
+
+    @property
+    def variant(self) -> str:
+        return self.estimate.variant.name
+
+    @property
+    def error(self) -> float:
+        return self.estimate.variant.error
+
+    @property
+    def tolerance(self) -> float:
+        return self.request.tolerance
+
+    def candidates(self) -> list[Candidate]:
+        """The winner, then those that could have run, then the rest; each lot by time."""
+        ranked = sorted(self._candidates(), key=lambda pair: (pair[0], pair[1].seconds or 0.0))
+        return [candidate for _, candidate in ranked]
+
+    def _candidates(self) -> Iterator[tuple[int, Candidate]]:
+        request, name = self.request, self.operation.name
+        for offer in request.offers:
+            objection = request.objection(offer)
+            if offer.variant is None:
+                yield 3, Candidate(name, offer.name, False, None, None, None, None, str(objection))
+                continue
+            chosen = offer.name == self.variant
+            option = (
+                self.estimate
+                if chosen
+                else estimate(request.task, offer.variant, request.constant_filter, request.budget)
+            )
+            kept = option.kept_bytes if request.constant_filter else 0
+            reason = objection or self._verdict(option)
+            row = Candidate(
+                name, offer.name, chosen, option.seconds, offer.error, option.workspace_bytes, kept, reason
+            )
+            yield (0 if chosen else 2 if objection else 1), row
+
+    def _verdict(self, option: Estimate) -> str:
+        if option is self.estimate:
+            notes = ["the fastest that fits"]
+            if option.in_flight < option.variant.units:
+                notes.append("sliced for workspace_limit")
+            if self.request.constant_filter and not option.keeps_filters:
+                notes.append("filters transformed on each run for constant_limit")
+            return "; ".join(notes)
+        if self.request.budget is not None and option.workspace_bytes > self.request.budget:
+            return f"needs {format_bytes(option.workspace_bytes)}, more than workspace_limit leaves"
+        if option.seconds < self.estimate.seconds:
+            return "its filters do not fit constant_limit"
+        slowdown = option.seconds / self.estimate.seconds if self.estimate.seconds else 1.0
+        return f"slower: {slowdown:.2f} times the time"
+
+
+def choose(conv: Convolution, request: Request) -> Choice:
+    _check_algorithm_is_known(conv, request)
+    options = _options(request, request.constant_filter)
+    if not options:
+        raise InvalidValueError(f"conv {conv.name!r}: {_why_nothing_fits(request)}")
+    return Choice(conv, request, min(options, key=request.cost))
+
+
+def shrink_constants(choices: Sequence[Choice], saving: float) -> list[Choice]:
+    """Keep `saving` bytes fewer, or as few as possible, giving up the least time for each byte."""
+    shrunk = list(choices)
+    trades = {index: trade for index, choice in enumerate(shrunk) if (trade := _best_trade(choice, saving))}
+    while saving > 0 and trades:
+        index = min(trades, key=lambda candidate: trades[candidate][0])
+        _, option = trades.pop(index)
+        saving -= shrunk[index].estimate.kept_bytes - option.kept_bytes
+        shrunk[index] = replace(shrunk[index], estimate=option)
+        if saving > 0 and (trade := _best_trade(shrunk[index], saving)):
+            trades[index] = trade
+    return shrunk
+
+
+def _best_trade(choice: Choice, saving: float) -> tuple[float, Estimate] | None:
+    """The option that saves constant bytes most cheaply, and its price. Bytes beyond `saving` earn nothing."""
+    request, current = choice.request, choice.estimate
+    if not request.constant_filter:
+        return None
+    trades = [
+        (
+            (request.cost(option) - request.cost(current))
+            / min(current.kept_bytes - option.kept_bytes, saving),
+            option,
+        )
+        for option in (*_options(request, True), *_options(request, False))
+        if option.kept_bytes < current.kept_bytes
+    ]
+    return min(trades, key=lambda trade: trade[0], default=None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _options(request: Request, keeps_filters: bool) -> tuple[Estimate, ...]:
+    return tuple(
+        estimate(request.task, offer.variant, keeps_filters, request.budget)
+        for offer in request.offers
+        if offer.variant is not None and request.objection(offer) is None
+    )
+
+
+def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
+    """A misspelt solver is an error even where the rest of the list would do."""
+    solvers = {offer.name.split("_")[0] for offer in request.offers}
+    for pattern in request.algorithm:
+        if pattern != "auto" and pattern.removeprefix("-").split("_")[0] not in solvers:
+            raise InvalidValueError(
+                f"conv {conv.name!r}: algorithm {pattern!r} is unknown: use 'auto', or a name that starts with "
+                f"{' or '.join(sorted(solvers))}; plan.explain() lists them"
+            )
+
+
+def _why_nothing_fits(request: Request) -> str:
+    errors = {offer.name: offer.error for offer in request.offers if offer.error is not None}
+    if not errors:
+        return "no solver applies: " + "; ".join(f"{offer.name} {offer.refusal}" for offer in request.offers)
+    selected = [name for name in errors if algorithms.selects(request.algorithm, name)]
+    fitting = [name for name in errors if SAFETY_FACTOR * errors[name] <= request.tolerance]
+    if not selected:
+        return (
+            f"algorithm={list(request.algorithm)} selects none of the variants for this problem, "
+            f"which run from {next(iter(errors))} to {next(reversed(errors))}"
+        )
+    best = min(selected, key=errors.__getitem__)
+    alternative = f", or algorithm={min(fitting, key=errors.__getitem__)!r}" if fitting else ""
+    return (
+        f"no variant allowed keeps tolerance={request.tolerance:g}: the most accurate, {best}, has a predicted "
+        f"error of {errors[best]:.2g}. Use tolerance={_rounded_up(SAFETY_FACTOR * errors[best])}{alternative}"
+    )
+
+
+def _rounded_up(tolerance: float) -> str:
+    """Two digits, never below the value, so that the advice works when followed."""
+    unit = 10.0 ** (math.floor(math.log10(tolerance)) - 1)
+    return f"{(math.floor(tolerance / unit) + 1) * unit:.1e}"

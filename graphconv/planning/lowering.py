@@ -1,0 +1,93 @@
+"""From operations and their chosen variants to steps of nodes over buffers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from graphconv.devices import Device
+from graphconv.names import UniqueNames
+from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.elementwise import ElementwiseMap
+from graphconv.operations import Constant, Convolution, Elementwise, Operation, Program, Value
+from graphconv.planning.choice import Choice
+from graphconv.solvers.base import Site
+
+# Waking another thread takes about as long as one needs for this many elements.
+_ELEMENTS_PER_THREAD = 1 << 17
+
+
+@dataclass(frozen=True)
+class Lowered:
+    setup: tuple[Step, ...]  # these depend on constants alone, and run once
+    steps: tuple[Step, ...]
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
+    constants: dict[Buffer, Constant]
+
+
+def constant_values(program: Program) -> set[Value]:
+    """The values known before any run. An output is written on every run, so it is never one."""
+    known: set[Value] = set(program.constants)
+    outputs = set(program.outputs.values())
+    for operation in program.operations:
+        if known.issuperset(operation.operands) and operation.result not in outputs:
+            known.add(operation.result)
+    return known
+
+
+def lower(program: Program, choices: Mapping[Operation, Choice], device: Device) -> Lowered:
+    values = (*program.inputs, *program.constants, *(operation.result for operation in program.operations))
+    buffers = {value: Buffer(value.name, value.spec) for value in values}
+    names = UniqueNames(value.name for value in values)
+    known = constant_values(program)
+    setup: list[Step] = []
+    steps: list[Step] = []
+    for operation in program.operations:
+        ready = set()
+        if isinstance(operation, Convolution):
+            estimate = choices[operation].estimate
+            lowered = estimate.variant.lower(_site(operation, buffers, names), estimate.in_flight)
+            if estimate.keeps_filters:
+                ready.add(buffers[operation.w])
+        else:
+            lowered = _lower_elementwise(operation, buffers, device)
+        for step in lowered:
+            writes_result = buffers[operation.result] in step.writes
+            if operation.result in known or (ready.issuperset(step.reads) and not writes_result):
+                ready.update(step.writes)
+                setup.append(step)
+            else:
+                steps.append(step)
+    return Lowered(
+        tuple(setup),
+        tuple(steps),
+        inputs={value.name: buffers[value] for value in program.inputs},
+        outputs={name: buffers[value] for name, value in program.outputs.items()},
+        constants={buffers[constant]: constant for constant in program.constants},
+    )
+
+
+def _site(conv: Convolution, buffers: Mapping[Value, Buffer], names: UniqueNames) -> Site:
+    return Site(
+        conv.name,
+        conv.problem,
+        conv.epilogue,
+        x=buffers[conv.x],
+        w=buffers[conv.w],
+        y=buffers[conv.result],
+        bias=buffers[conv.bias] if conv.bias else None,
+        residual=buffers[conv.residual] if conv.residual else None,
+        names=names,
+    )
+
+
+def _lower_elementwise(operation: Elementwise, buffers: Mapping[Value, Buffer], device: Device) -> list[Step]:
+    node = ElementwiseMap(
+        operation=operation.name,
+        operands=tuple(buffers[operand] for operand in operation.operands),
+        y=buffers[operation.result],
+        activation=operation.activation,
+    )
+    if node.extent == 0:
+        return []
+    workers = 1 if device.is_gpu else max(1, min(device.processors, node.extent // _ELEMENTS_PER_THREAD))
+    return [Step.whole(node, workers)]

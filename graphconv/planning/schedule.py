@@ -1,0 +1,107 @@
+"""A schedule: frozen data that says what runs, in which order, and where every buffer lies."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graphconv.devices import Device
+from graphconv.nodes.base import ALIGNMENT, Buffer, Node, Step
+from graphconv.operations import Constant, Program
+from graphconv.planning import packing
+from graphconv.planning.choice import Choice
+from graphconv.tensors import Shape
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True)
+class BufferRecord:
+    """A row of `plan.buffers`: `size` bytes at `offset`, alive over the steps [start, end).
+
+    Strides count elements. Where each CPU thread has its own copy, the first axis counts the threads.
+    """
+
+    name: str
+    offset: int
+    size: int
+    start: int
+    end: int
+    shape: Shape
+    dtype: str
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One allocation, and the buffers packed into it."""
+
+    records: Mapping[Buffer, BufferRecord]
+    size: int
+
+    @classmethod
+    def packed(cls, lives: Mapping[Buffer, tuple[int, int]]) -> "Arena":
+        lifetimes = [packing.Lifetime(*life, buffer.size) for buffer, life in lives.items()]
+        offsets = packing.pack(lifetimes, ALIGNMENT)
+        records = {
+            buffer: _record(buffer, offset, *lives[buffer])
+            for buffer, offset in zip(lives, offsets, strict=True)
+        }
+        return cls(records, packing.height(lifetimes, offsets))
+
+    @classmethod
+    def stacked(cls, buffers: Iterable[Buffer], steps: int) -> "Arena":
+        """Buffers that are all alive throughout."""
+        records, size = {}, 0
+        for buffer in buffers:
+            records[buffer] = _record(buffer, size, 0, steps)
+            size += buffer.size
+        return cls(records, size)
+
+    @property
+    def unshared_size(self) -> int:
+        """What the buffers would take with no reuse."""
+        return sum(record.size for record in self.records.values())
+
+    def live_bytes(self, steps: int) -> list[int]:
+        lifetimes = [
+            packing.Lifetime(record.start, record.end, record.size) for record in self.records.values()
+        ]
+        return packing.live_bytes(lifetimes, steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    device: Device
+    program: Program  # after fusion
+    choices: tuple[Choice, ...]
+    dag: "nx.DiGraph[str]"
+    setup: tuple[Step, ...]  # run once, before the first run
+    steps: tuple[Step, ...]
+    inputs: Mapping[str, Buffer]
+    outputs: Mapping[str, Buffer]
+    constants: Mapping[Buffer, Constant]
+    workspace: Arena
+    persistent: Arena  # constants that the steps read, and what the setup leaves for them
+    setup_scratch: Arena  # what the setup alone needs, freed after it
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes of a run, in order."""
+        return tuple(node for step in self.steps for node in step.nodes)
+
+
+def buffer_lives(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+    """From the first step that touches each buffer to just after the last."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for index, step in enumerate(steps):
+        for buffer in step.buffers:
+            lives[buffer] = (lives.get(buffer, (index,))[0], index + 1)
+    return lives
+
+
+def _record(buffer: Buffer, offset: int, start: int, end: int) -> BufferRecord:
+    shape, dtype, strides = buffer.spec.shape, buffer.spec.dtype, buffer.spec.strides
+    if buffer.copies > 1:
+        shape, strides = (buffer.copies, *shape), (buffer.copy_bytes // dtype.itemsize, *strides)
+    return BufferRecord(buffer.name, offset, buffer.size, start, end, shape, dtype.value, strides)

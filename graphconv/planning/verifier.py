@@ -1,0 +1,96 @@
+"""An independent check of a schedule. It replays the steps, and trusts no lifetime the planner recorded."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+
+from graphconv.errors import ScheduleError
+from graphconv.nodes.base import ALIGNMENT, Buffer, Step
+from graphconv.planning.schedule import Arena, Schedule
+
+
+class _ArenaContents:
+    """Which buffers of an arena hold their data. Writing one destroys those that it overlaps."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._intact: list[tuple[int, int, Buffer]] = []  # disjoint, in order of offset
+
+    def overwrite(self, buffer: Buffer) -> list[Buffer]:
+        start = self.arena.records[buffer].offset
+        end = start + buffer.size
+        if start % ALIGNMENT or start < 0 or end > self.arena.size:
+            raise ScheduleError(f"{buffer.name} at [{start}, {end}) is misaligned or outside its arena")
+        first = bisect.bisect_right(self._intact, start, key=lambda entry: entry[1])
+        last = bisect.bisect_left(self._intact, end, key=lambda entry: entry[0])
+        destroyed = [other for _, _, other in self._intact[first:last] if other is not buffer]
+        self._intact[first:last] = [(start, end, buffer)]
+        return destroyed
+
+
+class _Replay:
+    def __init__(self, arenas: Iterable[Arena], outputs: Iterable[Buffer]) -> None:
+        self.arenas = [_ArenaContents(arena) for arena in arenas]
+        self.outputs = set(outputs)
+        self.valid: set[Buffer] = set()
+
+    def write(self, buffer: Buffer) -> None:
+        homes = [contents for contents in self.arenas if buffer in contents.arena.records]
+        if len(homes) + (buffer in self.outputs) != 1:
+            raise ScheduleError(f"{buffer.name} is written, and has no single place to be written to")
+        if homes and buffer.size:
+            self.valid.difference_update(homes[0].overwrite(buffer))
+        self.valid.add(buffer)
+
+    def require(self, buffers: Iterable[Buffer], reader: str) -> None:
+        for buffer in buffers:
+            if buffer.size and buffer not in self.valid:
+                raise ScheduleError(
+                    f"{reader} needs {buffer.name}, which is not yet written or was overwritten"
+                )
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            _check_slicing(step)
+            for node in step.nodes:
+                self.require(node.reads, node.name)
+                for buffer in node.buffers:
+                    if buffer not in node.reads:
+                        self.write(buffer)
+                self.require(node.buffers, node.name)
+            # A later slice, or another thread, needs all that this one did.
+            self.require(step.buffers, step.nodes[-1].name)
+
+
+def verify(schedule: Schedule) -> None:
+    """Raise ScheduleError unless every node finds its operands intact."""
+    setup = _Replay([schedule.persistent, schedule.setup_scratch], outputs=())
+    for buffer in schedule.constants:
+        if buffer in schedule.persistent.records or buffer in schedule.setup_scratch.records:
+            setup.write(buffer)
+    setup.run(schedule.setup)
+
+    # The persistent arena is left out, so a run that writes to it fails.
+    run = _Replay([schedule.workspace], schedule.outputs.values())
+    run.valid = set(schedule.inputs.values()) | (setup.valid & schedule.persistent.records.keys())
+    run.run(schedule.steps)
+    run.require(schedule.outputs.values(), "the caller")
+    _check_dag(schedule)
+
+
+def _check_slicing(step: Step) -> None:
+    if len({node.extent for node in step.nodes}) != 1:
+        raise ScheduleError(f"the nodes sliced together with {step.nodes[0].name} differ in extent")
+    passed = set(step.writes) & {buffer for node in step.nodes for buffer in node.reads}
+    for buffer in passed | {node.scratch for node in step.nodes if node.scratch is not None}:
+        if buffer.copies < step.workers:
+            raise ScheduleError(f"{step.workers} threads share {buffer.copies} copies of {buffer.name}")
+
+
+def _check_dag(schedule: Schedule) -> None:
+    names = [node.name for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
+    position = {name: index for index, name in enumerate(names)}
+    if sorted(names) != sorted(schedule.dag):
+        raise ScheduleError("the DAG and the steps hold different nodes")
+    for source, target in schedule.dag.edges:
+        if position[source] >= position[target]:
+            raise ScheduleError(f"{target} runs before {source}, which it depends on")

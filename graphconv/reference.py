@@ -1,0 +1,118 @@
+"""The oracle: direct convolution in float64, in three directions, and whole graphs built on it."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.activations import Activation, ActivationKind
+from graphconv.operations import Convolution, Operation, Program, Value
+from graphconv.problems import ConvProblem
+
+Float64 = NDArray[np.float64]
+_Index = tuple[Any, ...]
+
+
+def conv_forward(problem: ConvProblem, x: NDArray[Any], w: NDArray[Any]) -> Float64:
+    padded, filters = _padded(problem, x), _grouped_filters(problem, w)
+    y = _grouped(problem, np.zeros(problem.y.shape))
+    for tap, window in _taps(problem):
+        y += (filters[tap] @ _flatten_space(padded[window])).reshape(y.shape)
+    return y.reshape(problem.y.shape)
+
+
+def conv_backward_data(problem: ConvProblem, dy: NDArray[Any], w: NDArray[Any]) -> Float64:
+    gradient, filters = _flatten_space(_grouped(problem, dy)), _grouped_filters(problem, w)
+    padded = _padded(problem, np.zeros(problem.x.shape))
+    for tap, window in _taps(problem):
+        padded[window] += (filters[tap].mT @ gradient).reshape(padded[window].shape)
+    inside = (
+        slice(before, before + size)
+        for (before, _), size in zip(problem.padding, problem.x.shape[2:], strict=True)
+    )
+    return padded[(..., *inside)].reshape(problem.x.shape)
+
+
+def conv_backward_weights(problem: ConvProblem, x: NDArray[Any], dy: NDArray[Any]) -> Float64:
+    padded, gradient = _padded(problem, x), _flatten_space(_grouped(problem, dy))
+    dw = _grouped_filters(problem, np.zeros(problem.w.shape))
+    for tap, window in _taps(problem):
+        dw[tap] = (gradient @ _flatten_space(padded[window]).mT).sum(axis=0)
+    return np.moveaxis(dw, (-3, -2, -1), (0, 1, 2)).reshape(problem.w.shape)
+
+
+def activate(activation: Activation, x: Float64) -> Float64:
+    match activation.kind:
+        case ActivationKind.IDENTITY:
+            return x
+        case ActivationKind.RELU:
+            return np.maximum(x, 0)
+        case ActivationKind.CLAMP:
+            return np.clip(x, activation.low, activation.high)
+        case ActivationKind.LEAKY_RELU:
+            return np.where(x < 0, x * activation.slope, x)
+        case ActivationKind.SILU:
+            return x * np.exp(-np.logaddexp(0, -x))
+
+
+def apply_epilogue(conv: Convolution, y: Float64, values: Mapping[Value, NDArray[Any]]) -> Float64:
+    if conv.bias is not None:
+        y = y + values[conv.bias].astype(np.float64).reshape(-1, *(1,) * conv.problem.rank)
+    y = activate(conv.epilogue.after_bias, y)
+    if conv.residual is not None:
+        y = y + values[conv.residual].astype(np.float64)
+    return activate(conv.epilogue.after_residual, y)
+
+
+def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]]) -> Float64:
+    if isinstance(operation, Convolution):
+        y = conv_forward(operation.problem, values[operation.x], values[operation.w])
+        return apply_epilogue(operation, y, values)
+    first, *others = (values[operand].astype(np.float64) for operand in operation.operands)
+    return activate(operation.activation, sum(others, first))
+
+
+def initial_values(program: Program, inputs: Mapping[str, NDArray[Any]]) -> dict[Value, NDArray[Any]]:
+    values = {value: inputs[value.name] for value in program.inputs}
+    return values | {constant: constant.data for constant in program.constants if constant.data is not None}
+
+
+def evaluate(program: Program, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Float64]:
+    """Every output, with nothing rounded on the way."""
+    values = initial_values(program, inputs)
+    for operation in program.operations:
+        values[operation.result] = evaluate_operation(operation, values)
+    return {name: values[value].astype(np.float64) for name, value in program.outputs.items()}
+
+
+def _grouped(problem: ConvProblem, tensor: NDArray[Any]) -> Float64:
+    """(N, channels, space...) as (N, G, channels/G, space...)."""
+    batch, channels, *space = tensor.shape
+    return np.asarray(tensor, np.float64).reshape(batch, problem.groups, channels // problem.groups, *space)
+
+
+def _padded(problem: ConvProblem, x: NDArray[Any]) -> Float64:
+    return np.pad(_grouped(problem, x), ((0, 0),) * 3 + problem.padding)
+
+
+def _grouped_filters(problem: ConvProblem, w: NDArray[Any]) -> Float64:
+    """(filter..., G, K/G, C/G), so that each tap is a stack of dense matrices."""
+    grouped = np.asarray(w, np.float64).reshape(problem.groups, -1, *w.shape[1:])
+    return np.ascontiguousarray(np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1)))
+
+
+def _flatten_space(tensor: Float64) -> Float64:
+    return tensor.reshape(*tensor.shape[:3], np.prod(tensor.shape[3:]))
+
+
+def _taps(problem: ConvProblem) -> Iterator[tuple[_Index, _Index]]:
+    """Each filter position, with the elements of the padded input that it multiplies."""
+    axes = list(zip(problem.dilation, problem.stride, problem.y.shape[2:], strict=True))
+    for tap in itertools.product(*map(range, problem.filter_shape)):
+        window = (
+            slice(offset * dilation, offset * dilation + (outputs - 1) * stride + 1, stride)
+            for offset, (dilation, stride, outputs) in zip(tap, axes, strict=True)
+        )
+        yield tap, (..., *window)

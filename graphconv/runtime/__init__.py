@@ -1,0 +1,1 @@
+"""Executors, and the arrays that go in and out of them."""

@@ -1,0 +1,240 @@
+"""The array libraries that graphconv takes and returns. None is imported before a user hands over an array."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.dtypes import DType, dtype_name
+from graphconv.errors import InvalidTypeError, InvalidValueError
+from graphconv.tensors import Shape, TensorSpec
+
+HOST = -1
+DEFAULT_STREAM = 0
+_DLPACK_CUDA = 2
+
+
+class View(NamedTuple):
+    """An array's memory. Strides count elements; `device` is a CUDA ordinal or HOST."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: str
+    device: int
+
+
+class ArrayKind(ABC):
+    is_mutable = True
+    # Without streams to order on, a run must wait for its inputs and for its results.
+    has_streams = True
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """A view of a host array, or a copy of one on a GPU."""
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        """A host result as an array of this kind."""
+        return array
+
+    def empty(self, spec: TensorSpec, like: Any, stream: int | None) -> Any:
+        """A new array on the GPU of `like`, safe to write on `stream`, or if that is None the current one."""
+        raise InvalidTypeError(f"graphconv cannot make a {type(like).__name__} for a result: pass out=")
+
+    def current_stream(self, device: int) -> int:
+        return DEFAULT_STREAM
+
+
+def _strided_view(address: int, array: Any, device: int) -> View:
+    """For libraries whose strides count bytes."""
+    itemsize = array.dtype.itemsize
+    strides = tuple([stride // itemsize for stride in array.strides])
+    if device != HOST and (address % itemsize or any(stride % itemsize for stride in array.strides)):
+        raise InvalidValueError("a GPU array's address and strides must be multiples of its element size")
+    name = _DTYPE_NAMES.get(array.dtype) or dtype_name(array.dtype)
+    return View(address, array.shape, strides, name, device)
+
+
+# Naming a NumPy type takes microseconds, which a run cannot spare.
+_DTYPE_NAMES = {dtype.numpy: dtype.value for dtype in DType}
+
+
+class _NumPy(ArrayKind):
+    def view(self, array: Any) -> View:
+        return _strided_view(array.ctypes.data, array, HOST)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+
+class _PyTorch(ArrayKind):
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._dtypes = {dtype: getattr(self._torch, dtype.value) for dtype in DType}
+        self._names = {native: dtype.value for dtype, native in self._dtypes.items()}
+
+    def view(self, array: Any) -> View:
+        if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided:
+            raise InvalidTypeError(
+                f"a {array.layout} tensor on {array.device} cannot be read: give a dense one on the CPU or CUDA"
+            )
+        name = self._names.get(array.dtype) or dtype_name(array.dtype)
+        return View(array.data_ptr(), array.shape, array.stride(), name, array.get_device())
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        host = array.detach().cpu()
+        is_bfloat16 = host.dtype is self._torch.bfloat16
+        values: NDArray[Any] = (host.view(self._torch.int16) if is_bfloat16 else host).numpy()
+        return values.view(DType.BFLOAT16.numpy) if is_bfloat16 else values
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        if array.dtype == DType.BFLOAT16.numpy:
+            return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
+        return self._torch.from_numpy(array)
+
+    def empty(self, spec: TensorSpec, like: Any, stream: int | None) -> Any:
+        torch = self._torch
+        if stream is not None:
+            # The caching allocator's blocks are only free on the stream that they were taken on.
+            owner = (
+                torch.cuda.ExternalStream(stream, like.device)
+                if stream
+                else torch.cuda.default_stream(like.device)
+            )
+            with torch.cuda.stream(owner):
+                return self.empty(spec, like, None)
+        return torch.empty_strided(
+            spec.shape, spec.strides, dtype=self._dtypes[spec.dtype], device=like.device
+        )
+
+    def current_stream(self, device: int) -> int:
+        # What torch.compile's own kernels call: the public route builds a Stream, at 20 times the cost.
+        handle: int = self._torch._C._cuda_getCurrentRawStream(device)
+        return handle
+
+
+class _CuPy(ArrayKind):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def view(self, array: Any) -> View:
+        return _strided_view(array.data.ptr, array, array.data.device_id)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def empty(self, spec: TensorSpec, like: Any, stream: int | None) -> Any:
+        cuda = self._cupy.cuda
+        if stream is not None:
+            with (
+                like.device,
+                cuda.Stream.from_external(_StreamHandle(stream)) if stream else cuda.Stream.null,
+            ):
+                return self.empty(spec, like, None)
+        with like.device:
+            return self._cupy.ndarray(
+                spec.shape, spec.dtype.numpy, cuda.alloc(spec.nbytes), spec.byte_strides
+            )
+
+    def current_stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+
+class _PyCUDA(ArrayKind):
+    def view(self, array: Any) -> View:
+        from graphconv.runtime.cuda import driver
+
+        address = 0 if array.gpudata is None else int(array.gpudata)
+        return _strided_view(address, array, driver.device_of(address))
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def empty(self, spec: TensorSpec, like: Any, stream: int | None) -> Any:
+        return type(like)(spec.shape, spec.dtype.numpy, like.allocator, strides=spec.byte_strides)
+
+
+class _DLPack(ArrayKind):
+    """Any other library, through the standard protocol."""
+
+    has_streams = False
+
+    def view(self, array: Any) -> View:
+        if array.__dlpack_device__()[0] != _DLPACK_CUDA:
+            return _NumPy().view(self.to_numpy(array))
+        from graphconv.runtime.cuda import driver
+
+        return driver.dlpack_view(array)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.from_dlpack(array, device="cpu")
+
+
+class _Jax(_DLPack):
+    is_mutable = False
+
+    def __init__(self) -> None:
+        self._jax = sys.modules["jax"]
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        return self._jax.device_put(array, like.device)
+
+    def empty(self, spec: TensorSpec, like: Any, stream: int | None) -> Any:
+        # Nobody else has seen this array yet, so writing to it breaks no promise of JAX's.
+        return self._jax.numpy.zeros(spec.shape, spec.dtype.numpy, device=like.device).block_until_ready()
+
+
+class _StreamHandle(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+_LIBRARIES: tuple[tuple[str, str, type[ArrayKind]], ...] = (
+    ("numpy", "ndarray", _NumPy),
+    ("torch", "Tensor", _PyTorch),
+    ("cupy", "ndarray", _CuPy),
+    ("pycuda.gpuarray", "GPUArray", _PyCUDA),
+    ("jax", "Array", _Jax),
+)
+_kinds: dict[type, ArrayKind] = {}
+
+
+def kind_of(array: Any, what: str) -> ArrayKind:
+    return _kinds.get(type(array)) or _kinds.setdefault(type(array), _find_kind(array, what))
+
+
+def _find_kind(array: Any, what: str) -> ArrayKind:
+    for module, class_name, kind in _LIBRARIES:
+        if module in sys.modules and isinstance(array, getattr(sys.modules[module], class_name)):
+            return kind()
+    if hasattr(array, "__dlpack__"):
+        return _DLPack()
+    raise InvalidTypeError(
+        f"{what} is a {type(array).__name__}, not an array: give a NumPy, PyTorch, CuPy, JAX or PyCUDA array"
+    )
+
+
+def device_label(device: int) -> str:
+    return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def stream_handle(stream: Any) -> int:
+    """The CUDA handle of a PyTorch, CuPy, PyCUDA or cuda.core stream; a handle stays as it is."""
+    if isinstance(stream, int) and not isinstance(stream, bool):
+        return stream
+    for attribute in ("cuda_stream", "ptr", "handle"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    raise InvalidTypeError(
+        f"stream is a {type(stream).__name__}: give a PyTorch, CuPy, PyCUDA or cuda.core stream, or its handle"
+    )

@@ -1,0 +1,1 @@
+"""The CUDA executor. Only `compiler` can be imported without a GPU."""

@@ -1,0 +1,88 @@
+"""From the `device` option to a description of the hardware, and to its executor."""
+
+import functools
+import importlib.util
+import re
+
+from graphconv.devices import MINIMUM_COMPUTE_CAPABILITY, PRESETS, Device, describe_cpu
+from graphconv.errors import DeviceError, InvalidTypeError, InvalidValueError
+from graphconv.planning.schedule import Schedule
+from graphconv.runtime.arguments import Signature
+from graphconv.runtime.executor import Executor
+from graphconv.sizes import whole_number
+
+_CUDA_MODULES = ("pycuda", "cuda.bindings", "cuda.core", "nvmath", "nvtx")
+_WITHOUT_A_GPU = 'use device="cpu", or a preset such as device="h100" to plan without running'
+
+
+def resolve_device(device: object, threads: object, operation: str) -> Device:
+    """`None` is the first GPU where one can be used, and else the CPU."""
+    count = None if threads is None else whole_number(threads, f"{operation}: threads", minimum=1)
+    if device is None:
+        try:
+            return find_gpu(0)
+        except DeviceError:
+            return describe_cpu(count)
+    # A torch.device prints as the text that names it.
+    if not isinstance(device, str) and type(device).__name__ != "device":
+        raise InvalidTypeError(f'{operation}: device must be text such as "cpu" or "cuda:0", not {device!r}')
+    name = re.sub(r"[ _-]", "", str(device).lower())
+    if name == "cpu":
+        return describe_cpu(count)
+    if name in PRESETS:
+        return PRESETS[name]
+    if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
+        return find_gpu(int(match[1] or 0))
+    raise InvalidValueError(
+        f'{operation}: device {device!r} is unknown: use "cpu", "cuda", "cuda:N" or a preset ({", ".join(PRESETS)})'
+    )
+
+
+def missing_cuda_modules() -> list[str]:
+    return [
+        module
+        for module in _CUDA_MODULES
+        if importlib.util.find_spec(module.partition(".")[0]) is None
+        or importlib.util.find_spec(module) is None
+    ]
+
+
+@functools.cache
+def find_gpu(index: int) -> Device:
+    """Raises DeviceError with the mend when the GPU cannot be used."""
+    if missing := missing_cuda_modules():
+        raise DeviceError(
+            f"running on a GPU needs {', '.join(missing)}: install graphconv's cuda extra "
+            f'(pip install ".[cuda]" in its checkout), or {_WITHOUT_A_GPU}'
+        )
+    try:
+        from graphconv.runtime.cuda import driver
+
+        device = driver.describe(index)
+    except (ImportError, DeviceError) as error:
+        raise DeviceError(
+            f"cuda:{index} cannot be used ({error}): check the driver with nvidia-smi, or {_WITHOUT_A_GPU}"
+        ) from error
+    if device.compute_capability < MINIMUM_COMPUTE_CAPABILITY:
+        raise DeviceError(
+            "{} has compute capability {}.{}, and graphconv needs {}.{}: ".format(
+                device, *device.compute_capability, *MINIMUM_COMPUTE_CAPABILITY
+            )
+            + _WITHOUT_A_GPU
+        )
+    return device
+
+
+def make_executor(schedule: Schedule, signature: Signature, *, shares_workspace: bool) -> Executor:
+    if schedule.device.is_preset:
+        raise DeviceError(
+            f'this plan is for {schedule.device}, so it draws and explains only: to run, plan with device="cuda" '
+            'or device="cpu"'
+        )
+    if schedule.device.is_gpu:
+        from graphconv.runtime.cuda.executor import CudaExecutor
+
+        return CudaExecutor(schedule, signature, shares_workspace=shares_workspace)
+    from graphconv.runtime.cpu.executor import CpuExecutor
+
+    return CpuExecutor(schedule, signature, shares_workspace=shares_workspace)

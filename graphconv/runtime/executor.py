@@ -1,0 +1,53 @@
+"""What both executors offer, and the stand-in data that profiles a plan without real arrays."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.operations import Constant
+from graphconv.runtime.arguments import Arguments
+from graphconv.tensors import TensorSpec
+from graphconv.timings import Timings
+
+_RANDOM_PERIOD = 1_000_003
+
+
+class Executor(ABC):
+    """Runs one schedule. It knows nodes and buffers, and nothing of convolution.
+
+    It is built as `Executor(schedule, signature, shares_workspace=...)`, which runs the schedule's setup.
+    Its own workspace is allocated by the first run that brings none. With `shares_workspace`, that is one
+    allocation for all such executors on the device, so cached one-call plans do not each hold their own.
+    """
+
+    @abstractmethod
+    def run(self, arguments: Arguments, stream: Any) -> dict[str, Any]:
+        """Every output: the arrays given by out=, and new ones of the leader's kind for the rest."""
+
+    @abstractmethod
+    def time(self, arguments: Arguments, repeats: int) -> Timings:
+        """Time the steps alone, after a warm-up, without allocation or copies of the arguments."""
+
+
+def host_array(spec: TensorSpec) -> NDArray[Any]:
+    """Uninitialised memory that lies as the dense `spec` says."""
+    return np.ndarray(
+        spec.shape, spec.dtype.numpy, np.empty(spec.nbytes, np.uint8), strides=spec.byte_strides
+    )
+
+
+def random_array(spec: TensorSpec, scale: float = 1.0) -> NDArray[Any]:
+    """Seeded normal values. Zeros would not do: a GPU multiplies them faster than real data."""
+    values = np.random.default_rng(0).standard_normal(min(spec.size, _RANDOM_PERIOD), np.float32) * scale
+    memory = np.resize(values.astype(spec.dtype.numpy), spec.size)
+    return np.ndarray(spec.shape, spec.dtype.numpy, memory.view(np.uint8), strides=spec.byte_strides)
+
+
+def constant_data(constant: Constant) -> NDArray[Any]:
+    """A stand-in's values are scaled like trained weights, so that deep networks stay finite."""
+    if constant.data is not None:
+        return constant.data
+    return random_array(constant.spec, scale=max(math.prod(constant.shape[1:]), 1) ** -0.5)

@@ -1,0 +1,67 @@
+"""What the planner asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphconv.activations import Epilogue
+from graphconv.devices import Device
+from graphconv.names import UniqueNames
+from graphconv.nodes.base import Buffer, Step
+from graphconv.problems import ConvProblem
+from graphconv.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Site:
+    """One convolution in a graph, with the buffers that connect it to the rest."""
+
+    operation: str
+    problem: ConvProblem
+    epilogue: Epilogue
+    x: Buffer
+    w: Buffer
+    y: Buffer
+    bias: Buffer | None
+    residual: Buffer | None
+    names: UniqueNames
+
+    def new_buffer(self, role: str, spec: TensorSpec, copies: int = 1) -> Buffer:
+        return Buffer(self.names.claim(f"{self.operation}.{role}"), spec, copies)
+
+
+class Variant(ABC):
+    """One way to compute one problem on one device."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Parts joined by `_`, from the general to the particular, so that a prefix selects a family."""
+
+    @property
+    @abstractmethod
+    def error(self) -> float:
+        """The predicted relative L2 error, with the rounding of the result."""
+
+    @property
+    @abstractmethod
+    def units(self) -> int:
+        """How many pieces the work can be sliced into."""
+
+    @abstractmethod
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        """Steps that hold at most `in_flight` units at once, or as few as the variant can.
+
+        The workspace they need must not shrink as `in_flight` grows.
+        """
+
+
+class Solver(ABC):
+    name: str
+
+    @abstractmethod
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        """Why the solver does not apply, in words, or None if it does."""
+
+    @abstractmethod
+    def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]: ...

@@ -1,0 +1,1 @@
+"""Winograd algebra: matrices, tilings, domains and the error they cause."""

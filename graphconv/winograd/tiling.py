@@ -1,0 +1,82 @@
+"""How a stride-1 convolution is cut into Winograd tiles."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from graphconv.problems import ConvProblem
+from graphconv.tensors import Shape
+from graphconv.winograd.matrices import Transform, transform
+
+
+@dataclass(frozen=True)
+class AxisTiling:
+    """Dilation d makes d interleaved dense problems, whose tiles alternate along the axis."""
+
+    transform: Transform
+    input_size: int
+    output_size: int
+    pad_before: int
+    dilation: int
+
+    @property
+    def tiles(self) -> int:
+        whole_rounds, rest = divmod(self.output_size, self.transform.outputs * self.dilation)
+        return whole_rounds * self.dilation + min(rest, self.dilation)
+
+    def first_output(self, tile: int) -> int:
+        """Where a tile's outputs start. Its inputs start `pad_before` earlier; both step by the dilation."""
+        return tile // self.dilation * self.dilation * self.transform.outputs + tile % self.dilation
+
+
+_UNIT_AXIS = AxisTiling(transform(1, 1), input_size=1, output_size=1, pad_before=0, dilation=1)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles are numbered row-major over (sample, axes...), and positions in a tile row-major over the axes."""
+
+    batch: int
+    axes: tuple[AxisTiling, ...]
+
+    @classmethod
+    def of(cls, problem: ConvProblem, tile: Shape) -> "Tiling":
+        axes = (
+            AxisTiling(
+                transform(outputs, problem.filter_shape[axis]),
+                input_size=problem.x.shape[2 + axis],
+                output_size=problem.y.shape[2 + axis],
+                pad_before=problem.padding[axis][0],
+                dilation=problem.dilation[axis],
+            )
+            for axis, outputs in enumerate(tile)
+        )
+        return cls(problem.x.shape[0], tuple(axes))
+
+    @property
+    def three_axes(self) -> tuple[AxisTiling, ...]:
+        """Kernels see every problem as 3-D, with leading axes of one element."""
+        return (_UNIT_AXIS,) * (3 - len(self.axes)) + self.axes
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return self.batch * math.prod(axis.tiles for axis in self.axes)
+
+    @functools.cached_property
+    def positions(self) -> int:
+        """Values in a transformed tile, which is the number of GEMMs per group."""
+        return math.prod(axis.transform.size for axis in self.axes)
+
+    @property
+    def tile_outputs(self) -> int:
+        return math.prod(axis.transform.outputs for axis in self.axes)
+
+    def transform_flops(self, role: str) -> int:
+        """The work to apply the "input", "filter" or "output" matrices to one tile, axis after axis."""
+        matrices = [getattr(axis.transform, role) for axis in self.axes]
+        total = 0
+        for index, axis in enumerate(self.axes):
+            done = math.prod(len(matrix) for matrix in matrices[:index])
+            to_do = math.prod(len(matrix[0]) for matrix in matrices[index + 1 :])
+            total += 2 * axis.transform.nonzeros[role] * done * to_do
+        return total

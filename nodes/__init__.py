@@ -1,0 +1,1 @@
+"""Node kinds, one to a file. Imported as `graphconv.nodes`."""

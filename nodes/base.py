@@ -1,0 +1,140 @@
+"""Buffers, nodes and loops: all that a planner or an executor knows of a computation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from numpy.typing import NDArray
+
+from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    from graphconv.nodes.launches import Launch
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory for one tensor. With `copies` above 1, each worker of a loop has its own."""
+
+    name: str
+    spec: TensorSpec
+    copies: int = 1
+
+    @property
+    def copy_bytes(self) -> int:
+        return round_up(self.spec.span_bytes, ALIGNMENT)
+
+    @property
+    def size(self) -> int:
+        return self.copies * self.copy_bytes
+
+
+class Span(NamedTuple):
+    """A run of a node's units of work."""
+
+    start: int
+    length: int
+
+
+# What a CPU worker sees of each buffer: an array of the buffer's shape, type and strides.
+Memory = Mapping[Buffer, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node(ABC):
+    """One stage. Its work is `extent` independent units, of which a call may do any span."""
+
+    kind: ClassVar[str]
+
+    operation: str
+    scratch: Buffer | None = None  # holds nothing before or after a call
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation}.{self.kind}"
+
+    @property
+    @abstractmethod
+    def reads(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    @abstractmethod
+    def writes(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return present(*self.reads, *self.writes, self.scratch)
+
+    @property
+    @abstractmethod
+    def extent(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """Over the whole extent, like `bytes_moved`."""
+
+    @property
+    @abstractmethod
+    def bytes_moved(self) -> int:
+        """The least traffic possible: each operand read once and each result written once."""
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return False
+
+    @abstractmethod
+    def run_cpu(self, memory: Memory, span: Span) -> None: ...
+
+    @abstractmethod
+    def cuda_launch(self, span: Span) -> "Launch": ...
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One element of a schedule: nodes of equal extent, run in turn on each slice of it.
+
+    Buffers that pass between the nodes of a step hold one slice, starting at row 0. On the CPU,
+    `workers` threads take slices side by side.
+    """
+
+    nodes: tuple[Node, ...]
+    slice_length: int
+    workers: int = 1
+
+    @classmethod
+    def whole(cls, node: Node, workers: int = 1) -> "Step":
+        """One node, shared evenly between `workers`."""
+        slice_length = ceil_div(node.extent, workers)
+        return cls((node,), slice_length, ceil_div(node.extent, slice_length))
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.nodes[0].extent, self.slice_length)
+
+    def spans(self) -> Iterator[Span]:
+        extent = self.nodes[0].extent
+        for start in range(0, extent, self.slice_length):
+            yield Span(start, min(self.slice_length, extent - start))
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for node in self.nodes for buffer in node.writes)
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        """What must be ready before the step starts."""
+        writes = self.writes
+        return tuple(buffer for node in self.nodes for buffer in node.reads if buffer not in writes)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(buffer for node in self.nodes for buffer in node.buffers))
+
+
+def present(*buffers: Buffer | None) -> tuple[Buffer, ...]:
+    return tuple(buffer for buffer in buffers if buffer is not None)

@@ -1,0 +1,126 @@
+"""An elementwise stage: y = activation(a + b), or of a alone, between any strides and types."""
+
+import ctypes
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphconv.activations import IDENTITY, Activation
+from graphconv.nodes.base import Buffer, Memory, Node, Span
+from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Launch, kernel_launch
+from graphconv.sizes import ceil_div
+from graphconv.tensors import MOST_AXES, Shape
+
+_THREADS = 256
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("y", ctypes.c_void_p),
+        ("a", ctypes.c_void_p),
+        ("b", ctypes.c_void_p),
+        ("first", ctypes.c_int64),
+        ("end", ctypes.c_int64),
+        ("sizes", ctypes.c_int64 * MOST_AXES),
+        ("y_strides", ctypes.c_int64 * MOST_AXES),
+        ("a_strides", ctypes.c_int64 * MOST_AXES),
+        ("b_strides", ctypes.c_int64 * MOST_AXES),
+        ("activation", ActivationParameters),
+    )
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: Shape  # of y, then of each operand
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ElementwiseMap(Node):
+    """Operands broadcast to y's shape. Units are y's elements, in its memory order."""
+
+    kind = "elementwise"
+
+    operands: tuple[Buffer, ...]
+    y: Buffer
+    activation: Activation = IDENTITY
+    aligned: bool = True  # False where an address may not be a multiple of POINTER_ALIGNMENT
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.operands
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.y,)
+
+    @property
+    def extent(self) -> int:
+        return self.y.spec.size
+
+    @property
+    def flops(self) -> int:
+        return self.extent * (len(self.operands) - 1 + bool(self.activation))
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(buffer.spec.nbytes for buffer in (self.y, *self.operands))
+
+    @functools.cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        """The loop nest, the fastest axis first, with axes merged wherever every tensor allows it."""
+        y = self.y.spec
+        specs = [y, *(operand.spec.broadcast_to(y.shape) for operand in self.operands)]
+        axes: list[Axis] = []
+        for index in reversed(y.order):
+            size, strides = y.shape[index], tuple(spec.strides[index] for spec in specs)
+            if axes and strides == tuple(stride * axes[-1].size for stride in axes[-1].strides):
+                axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
+            elif size > 1:
+                axes.append(Axis(size, strides))
+        return tuple(axes) or (Axis(1, (1,) * len(specs)),)
+
+    def run_cpu(self, memory: Memory, span: Span) -> None:
+        from graphconv.nodes.cpu import elementwise
+
+        elementwise.run(self, memory, span)
+
+    def cuda_launch(self, span: Span) -> Launch:
+        a, b = self.operands[0], self.operands[-1]
+        y_strides, *operand_strides = zip(*(axis.strides for axis in self.axes), strict=True)
+        lanes = self._lanes(span)
+        constants = {
+            "Result": self.y.spec.dtype,
+            "First": a.spec.dtype,
+            "Second": b.spec.dtype,
+            "ADDS": len(self.operands) == 2,
+            "ACTIVATION": self.activation,
+            "AXES": len(self.axes),
+            "MOST_AXES": MOST_AXES,
+            "LANES": lanes,
+            "THREADS": _THREADS,
+        }
+        arguments = _Arguments(
+            first=span.start,
+            end=span.start + span.length,
+            sizes=tuple(axis.size for axis in self.axes),
+            y_strides=y_strides,
+            a_strides=operand_strides[0],
+            b_strides=operand_strides[-1],
+            activation=ActivationParameters.of(self.activation),
+        )
+        return kernel_launch(
+            "elementwise",
+            constants,
+            arguments,
+            {"y": self.y, "a": a, "b": b},
+            blocks=ceil_div(span.length, lanes * _THREADS),
+            block=(_THREADS, 1),
+        )
+
+    def _lanes(self, span: Span) -> int:
+        fastest, *slower = self.axes
+        if not self.aligned or set(fastest.strides) != {1}:
+            return 1
+        widest = POINTER_ALIGNMENT // max(buffer.spec.dtype.itemsize for buffer in (self.y, *self.operands))
+        return math.gcd(widest, fastest.size, *span, *(stride for axis in slower for stride in axis.strides))

@@ -1,0 +1,88 @@
+"""The filter transform: each filter becomes U = G w Gᵀ."""
+
+import ctypes
+from dataclasses import dataclass
+
+from graphconv.nodes.base import Buffer, Memory, Span, present
+from graphconv.nodes.launches import WARP, Launch, kernel_launch
+from graphconv.nodes.winograd_stage import DomainLayout, TensorStrides, WinogradStage
+from graphconv.sizes import round_up
+
+_LANES = 2
+_THREAD_LIMIT = 256
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("w", ctypes.c_void_p),
+        ("u", ctypes.c_void_p),
+        ("channel_exponents", ctypes.c_void_p),
+        ("w_strides", TensorStrides),
+        ("layout", DomainLayout),
+        ("first_row", ctypes.c_int32),
+        ("filters", ctypes.c_int32),
+        ("padded_filters", ctypes.c_int32),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradFilter(WinogradStage):
+    """Units are the rows of U, over (group, padded output channel). `channel_exponents` has one for each."""
+
+    kind = "filter_transform"
+
+    w: Buffer
+    u: Buffer
+    channel_exponents: Buffer | None
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.w,)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return present(self.u, self.channel_exponents)
+
+    @property
+    def extent(self) -> int:
+        return self.u.spec.shape[1] * self.u.spec.shape[2]
+
+    @property
+    def flops(self) -> int:
+        return self.tiling.transform_flops("filter") * self.w.spec.shape[0] * self.w.spec.shape[1]
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.w.spec.nbytes + self.u.spec.nbytes
+
+    def run_cpu(self, memory: Memory, span: Span) -> None:
+        from graphconv.nodes.cpu import winograd_filter
+
+        winograd_filter.run(self, memory, span)
+
+    def cuda_launch(self, span: Span) -> Launch:
+        w = self.w.spec
+        layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.domain.parts)
+        constants = {
+            **self.common_constants(),
+            "Source": w.dtype,
+            "Operand": self.domain.operand_dtype,
+            "LANES": _LANES,
+            "THREAD_LIMIT": _THREAD_LIMIT,
+        }
+        arguments = _Arguments(
+            w_strides=TensorStrides.of(w),
+            layout=layout,
+            first_row=span.start,
+            filters=w.shape[0] // layout.groups,
+            padded_filters=self.u.spec.shape[2],
+        )
+        return kernel_launch(
+            "winograd_filter",
+            constants,
+            arguments,
+            {"w": self.w, "u": self.u, "channel_exponents": self.channel_exponents},
+            blocks=span.length,
+            block=(min(_THREAD_LIMIT, round_up(layout.padded_channels // _LANES, WARP)), 1),
+            declarations=self.matrix_declarations("filter"),
+        )

@@ -1,0 +1,123 @@
+"""The input transform: tiles of x become V = Bᵀ x B."""
+
+import ctypes
+from dataclasses import dataclass
+
+from graphconv.nodes.base import Buffer, Memory, Span, present
+from graphconv.nodes.launches import WARP, Launch, kernel_launch
+from graphconv.nodes.winograd_stage import (
+    DomainLayout,
+    TensorStrides,
+    TileGrid,
+    WinogradStage,
+    channel_lanes,
+    tiles_per_transposing_block,
+)
+from graphconv.sizes import ceil_div, round_up
+
+KNOBS: dict[str, int] = {}
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("x", ctypes.c_void_p),
+        ("v", ctypes.c_void_p),
+        ("tile_exponents", ctypes.c_void_p),
+        ("sample_peaks", ctypes.c_void_p),
+        ("x_strides", TensorStrides),
+        ("layout", DomainLayout),
+        ("grid", TileGrid),
+        ("peaks_per_sample", ctypes.c_int32),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradInput(WinogradStage):
+    """Units are tiles. A span fills V, and `tile_exponents` in a scaled domain, from row 0.
+
+    A tile's scale comes from `sample_peaks` where that is given, and else from its own values.
+    """
+
+    kind = "input_transform"
+
+    x: Buffer
+    v: Buffer
+    tile_exponents: Buffer | None
+    sample_peaks: Buffer | None
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return present(self.x, self.sample_peaks)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return present(self.v, self.tile_exponents)
+
+    @property
+    def extent(self) -> int:
+        return self.tiling.tiles
+
+    @property
+    def flops(self) -> int:
+        return self.tiling.transform_flops("input") * self.extent * self.x.spec.shape[1]
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.x.spec.nbytes + self.bytes_over_all_tiles(self.v)
+
+    def run_cpu(self, memory: Memory, span: Span) -> None:
+        from graphconv.nodes.cpu import winograd_input
+
+        winograd_input.run(self, memory, span)
+
+    def cuda_launch(self, span: Span) -> Launch:
+        x, positions = self.x.spec, self.tiling.positions
+        layout = DomainLayout.of(self.v, channels=x.shape[1] // self.v.spec.shape[1], parts=self.domain.parts)
+        row_length = layout.groups * layout.padded_channels
+        # A block that transposes sees few channels, so it cannot find a tile's scale by itself.
+        transposes = not x.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
+        if transposes:
+            lanes = 4 // x.dtype.itemsize
+            block = (WARP, min(KNOBS.get("in_tb", 16), tiles_per_transposing_block(1, positions)))
+            thread_limit = block[0] * block[1]
+            blocks = ceil_div(span.length, block[1]) * ceil_div(row_length, WARP * lanes)
+        else:
+            lanes = channel_lanes(KNOBS.get("in_lanes", 4 if positions <= 20 else 2), layout.channels, x)
+            thread_limit = KNOBS.get("in_limit", _thread_limit(positions * lanes))
+            rounds = ceil_div(row_length, lanes * thread_limit)
+            team = round_up(ceil_div(row_length, lanes * rounds), WARP)
+            block = (team, max(1, KNOBS.get("in_block", 128) // team))
+            blocks = ceil_div(span.length, block[1])
+        constants = {
+            **self.common_constants(),
+            "Source": x.dtype,
+            "Operand": self.domain.operand_dtype,
+            "LANES": lanes,
+            "THREAD_LIMIT": thread_limit,
+        }
+        arguments = _Arguments(
+            x_strides=TensorStrides.of(x),
+            layout=layout,
+            grid=TileGrid.of(self.tiling, span, over_input=True),
+            peaks_per_sample=self.sample_peaks.spec.shape[1] if self.sample_peaks else 0,
+        )
+        return kernel_launch(
+            "winograd_input_transposing" if transposes else "winograd_input",
+            constants,
+            arguments,
+            {
+                "x": self.x,
+                "v": self.v,
+                "tile_exponents": self.tile_exponents,
+                "sample_peaks": self.sample_peaks,
+            },
+            blocks=blocks,
+            block=block,
+            declarations=self.matrix_declarations("input"),
+        )
+
+
+def _thread_limit(values_per_thread: int) -> int:
+    """The largest block whose threads each still have registers for their values."""
+    limits = ((40, 1024), (72, 640), (100, 512))
+    return next((threads for values, threads in limits if values_per_thread <= values), 384)

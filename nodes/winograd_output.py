@@ -1,0 +1,129 @@
+"""The output transform: M becomes tiles of y = Aᵀ M A, with the bias, residual and activations."""
+
+import ctypes
+from dataclasses import dataclass
+
+from graphconv.activations import Epilogue
+from graphconv.nodes.base import Buffer, Memory, Span, present
+from graphconv.nodes.launches import WARP, ActivationParameters, Launch, kernel_launch
+from graphconv.nodes.winograd_stage import (
+    DomainLayout,
+    TensorStrides,
+    TileGrid,
+    WinogradStage,
+    channel_lanes,
+    tiles_per_transposing_block,
+)
+from graphconv.sizes import ceil_div
+
+KNOBS: dict[str, int] = {}
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("m", ctypes.c_void_p),
+        ("y", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("residual", ctypes.c_void_p),
+        ("tile_exponents", ctypes.c_void_p),
+        ("channel_exponents", ctypes.c_void_p),
+        ("y_strides", TensorStrides),
+        ("residual_strides", TensorStrides),
+        ("layout", DomainLayout),
+        ("grid", TileGrid),
+        ("after_bias", ActivationParameters),
+        ("after_residual", ActivationParameters),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradOutput(WinogradStage):
+    """Units are tiles. A span reads M and `tile_exponents` from row 0. The residual has y's shape and type."""
+
+    kind = "output_transform"
+
+    m: Buffer
+    y: Buffer
+    tile_exponents: Buffer | None
+    channel_exponents: Buffer | None
+    bias: Buffer | None
+    residual: Buffer | None
+    epilogue: Epilogue
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return present(self.m, self.tile_exponents, self.channel_exponents, self.bias, self.residual)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.y,)
+
+    @property
+    def extent(self) -> int:
+        return self.tiling.tiles
+
+    @property
+    def flops(self) -> int:
+        return self.tiling.transform_flops("output") * self.extent * self.y.spec.shape[1]
+
+    @property
+    def bytes_moved(self) -> int:
+        tensors = present(self.y, self.residual, self.bias)
+        return self.bytes_over_all_tiles(self.m) + sum(buffer.spec.nbytes for buffer in tensors)
+
+    def run_cpu(self, memory: Memory, span: Span) -> None:
+        from graphconv.nodes.cpu import winograd_output
+
+        winograd_output.run(self, memory, span)
+
+    def cuda_launch(self, span: Span) -> Launch:
+        y, residual = self.y.spec, (self.residual or self.y).spec
+        layout = DomainLayout.of(self.m, channels=y.shape[1] // self.m.spec.shape[1])
+        if y.channels_last:
+            widest = KNOBS.get("out_lanes", 4 if self.tiling.positions <= 20 else 2)
+            lanes = channel_lanes(widest, layout.channels, y, residual)
+            block = (WARP, KNOBS.get("out_block", 128) // WARP)
+        else:
+            lanes = 4 // self.m.spec.dtype.itemsize
+            block = (
+                WARP,
+                min(KNOBS.get("out_tb", 16), tiles_per_transposing_block(lanes, self.tiling.tile_outputs)),
+            )
+        constants = {
+            **self.common_constants(),
+            "Product": self.m.spec.dtype,
+            "Result": y.dtype,
+            "Bias": (self.bias or self.y).spec.dtype,
+            "HAS_BIAS": self.bias is not None,
+            "HAS_RESIDUAL": self.residual is not None,
+            "AFTER_BIAS": self.epilogue.after_bias,
+            "AFTER_RESIDUAL": self.epilogue.after_residual,
+            "LANES": lanes,
+            "BLOCK_TILES": block[1],
+        }
+        arguments = _Arguments(
+            y_strides=TensorStrides.of(y),
+            residual_strides=TensorStrides.of(residual),
+            layout=layout,
+            grid=TileGrid.of(self.tiling, span, over_input=False),
+            after_bias=ActivationParameters.of(self.epilogue.after_bias),
+            after_residual=ActivationParameters.of(self.epilogue.after_residual),
+        )
+        pointers = {
+            "m": self.m,
+            "y": self.y,
+            "bias": self.bias,
+            "residual": self.residual,
+            "tile_exponents": self.tile_exponents,
+            "channel_exponents": self.channel_exponents,
+        }
+        channel_blocks = ceil_div(layout.groups * layout.padded_channels, WARP * lanes)
+        return kernel_launch(
+            "winograd_output" if y.channels_last else "winograd_output_transposing",
+            constants,
+            arguments,
+            pointers,
+            blocks=ceil_div(span.length, block[1]) * channel_blocks,
+            block=block,
+            declarations=self.matrix_declarations("output"),
+        )

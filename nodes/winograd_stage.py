@@ -1,0 +1,120 @@
+"""What the three Winograd transforms share: their buffers' layout and their kernels' common arguments.
+
+With P positions in a tile, G groups, and C and K channels in a group (padded with zeros):
+
+    V  (P, G, tiles, parts·C)      U  (P, G, K, parts·C)      M  (P, G, tiles, K)
+
+The last axis is contiguous; the other strides are the buffer's own.
+"""
+
+import ctypes
+from dataclasses import dataclass
+
+from graphconv.nodes.base import Buffer, Node, Span
+from graphconv.nodes.launches import WARP, Constants
+from graphconv.tensors import TensorSpec
+from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS, Domain
+from graphconv.winograd.tiling import Tiling
+
+_STATIC_SHARED_BYTES = 48 << 10
+
+
+class TensorStrides(ctypes.Structure):
+    _fields_ = (("outer", ctypes.c_int64), ("channel", ctypes.c_int64), ("space", ctypes.c_int64 * 3))
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "TensorStrides":
+        outer, channel, *space = spec.strides
+        return cls(outer, channel, (*[0] * (3 - len(space)), *space))
+
+
+class DomainLayout(ctypes.Structure):
+    _fields_ = (
+        ("position_stride", ctypes.c_int64),
+        ("group_stride", ctypes.c_int64),
+        ("row_stride", ctypes.c_int64),
+        ("groups", ctypes.c_int32),
+        ("channels", ctypes.c_int32),
+        ("padded_channels", ctypes.c_int32),
+    )
+
+    @classmethod
+    def of(cls, buffer: Buffer, *, channels: int, parts: int = 1) -> "DomainLayout":
+        _, groups, _, row_length = buffer.spec.shape
+        return cls(*buffer.spec.strides[:3], groups, channels, row_length // parts)
+
+
+class TileGrid(ctypes.Structure):
+    _fields_ = (
+        ("first_tile", ctypes.c_int32),
+        ("tile_count", ctypes.c_int32),
+        ("tiles", ctypes.c_int32 * 3),
+        ("dilation", ctypes.c_int32 * 3),
+        ("shift", ctypes.c_int32 * 3),
+        ("size", ctypes.c_int32 * 3),
+    )
+
+    @classmethod
+    def of(cls, tiling: Tiling, span: Span, *, over_input: bool) -> "TileGrid":
+        axes = tiling.three_axes
+        return cls(
+            *span,
+            tuple(axis.tiles for axis in axes),
+            tuple(axis.dilation for axis in axes),
+            tuple(axis.pad_before if over_input else 0 for axis in axes),
+            tuple(axis.input_size if over_input else axis.output_size for axis in axes),
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradStage(Node):
+    tiling: Tiling
+    domain: Domain
+
+    def common_constants(self) -> Constants:
+        return {
+            "RANK": len(self.tiling.axes),
+            "DILATED": any(axis.dilation > 1 for axis in self.tiling.axes),
+            "SCALED": self.domain.is_scaled,
+            "SPLIT": self.domain is Domain.SPLIT,
+            "RANGE_BITS": RANGE_BITS,
+            "LARGEST_EXPONENT": LARGEST_EXPONENT,
+        }
+
+    def matrix_declarations(self, role: str) -> str:
+        """The "input", "filter" or "output" matrix of each axis as a C++ type."""
+        declarations = []
+        for letter, axis in zip("DHW", self.tiling.three_axes, strict=True):
+            matrix = axis.transform.array(role)
+            entries = ", ".join(f"{entry!r}f" for entry in matrix.ravel().tolist())
+            declarations.append(
+                f"struct Matrix{letter} {{\n"
+                f"  static constexpr int ROWS = {matrix.shape[0]}, COLUMNS = {matrix.shape[1]};\n"
+                f"  static constexpr int TILE_STEP = {axis.transform.outputs};\n"
+                f"  float at[ROWS][COLUMNS] = {{{entries}}};\n"
+                "};"
+            )
+        return "\n".join(declarations)
+
+    def bytes_over_all_tiles(self, buffer: Buffer) -> int:
+        """What passes through V or M, however few tiles it holds at a time."""
+        return buffer.spec.nbytes // buffer.spec.shape[2] * self.tiling.tiles
+
+
+def channel_lanes(widest: int, group_channels: int, *tensors: TensorSpec) -> int:
+    """How many neighbouring channels, at most `widest`, one aligned access can take from each tensor."""
+
+    def fits(lanes: int, spec: TensorSpec) -> bool:
+        outer, channel, *space = spec.strides
+        return channel == 1 and all(stride % lanes == 0 for stride in (outer, *space))
+
+    lanes = widest
+    while lanes > 1 and (group_channels % lanes or not all(fits(lanes, spec) for spec in tensors)):
+        lanes //= 2
+    return lanes
+
+
+def tiles_per_transposing_block(words_per_lane: int, tile_values: int) -> int:
+    """The most tiles whose values, a warp of channels wide, fit in shared memory with their offsets."""
+    value_bytes = 4 * (WARP * words_per_lane + 1) + 16
+    return next(tiles for tiles in (16, 8, 4, 2) if tiles * tile_values * value_bytes <= _STATIC_SHARED_BYTES)
