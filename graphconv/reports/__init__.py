@@ -1,15 +1,27 @@
-"""Text, tables and pictures of graphs, schedules and profiles. Nothing here runs or plans anything."""
+"""Text, tables and pictures of graphs, schedules and profiles. Nothing here runs or plans anything.
 
-from typing import Any
+Text comes back plain, with names' control characters spelled out: print it as it is, not as markup.
+"""
 
-Table = list
-Profile = Any
-buffer_table = candidate_table = check_table = list
+from graphconv.reports.graph_views import graph_mimebundle, graph_text
+from graphconv.reports.plan_views import plan_data, plan_mimebundle, plan_svg, plan_text
+from graphconv.reports.profiles import Profile, load_profile, make_profile, profile_data
+from graphconv.reports.record_tables import buffer_table, candidate_table, check_table
+from graphconv.reports.tables import Table
 
-
-def make_profile(schedule: Any, timings: Any) -> Any:
-    return timings
-
-
-def plan_text(schedule: Any) -> str:
-    return "\n".join(f"{choice.operation.name}: {choice.variant}" for choice in schedule.choices)
+__all__ = [
+    "Profile",
+    "Table",
+    "buffer_table",
+    "candidate_table",
+    "check_table",
+    "graph_mimebundle",
+    "graph_text",
+    "load_profile",
+    "make_profile",
+    "plan_data",
+    "plan_mimebundle",
+    "plan_svg",
+    "plan_text",
+    "profile_data",
+]

@@ -1,0 +1,138 @@
+"""Plain data that describes a graph, a plan or a profile. Every view is drawn from these alone.
+
+A saved profile holds these fields under these names, so a field added later needs a default. Kinds,
+types and regions are open text: a file may name some that this release has never heard of.
+"""
+
+import dataclasses
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    label: str
+    kind: str
+    name: str
+    processors: int
+    bandwidth: float
+    fp32_flops: float
+    fp16_flops: float
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A graph's value or a plan's buffer. Offset and steps are those of the workspace, and 0 elsewhere."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    size: int
+    region: str  # input, output, constant, workspace, persistent or setup; in a graph also result
+    offset: int = 0
+    start: int = 0
+    end: int = 0
+
+
+@dataclass(frozen=True)
+class OutputInfo:
+    name: str
+    tensor: str
+
+
+@dataclass(frozen=True)
+class ChoiceInfo:
+    variant: str
+    predicted_error: float
+    tolerance: float
+    estimated_seconds: float
+    workspace_bytes: int
+    constant_bytes: int
+
+
+@dataclass(frozen=True)
+class OperationInfo:
+    name: str
+    kind: str
+    detail: str  # its parameters, in words
+    operands: tuple[str, ...]
+    result: str
+    fused: tuple[str, ...]
+    choice: ChoiceInfo | None
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    kind: str
+    operation: str
+    step: int | None  # None for a node that runs once, before the first run
+    slices: int
+    workers: int
+    flops: int
+    bytes_moved: int
+    uses_tensor_cores: bool
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    operations: tuple[OperationInfo, ...]
+    tensors: tuple[TensorInfo, ...]
+    outputs: tuple[OutputInfo, ...]
+
+    @functools.cached_property
+    def tensor(self) -> dict[str, TensorInfo]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    def tensors_in(self, region: str) -> list[TensorInfo]:
+        return [tensor for tensor in self.tensors if tensor.region == region]
+
+
+@dataclass(frozen=True)
+class PlanInfo(GraphInfo):
+    nodes: tuple[NodeInfo, ...]  # those that run once, then the rest in the order of a run
+    device: DeviceInfo
+    workspace_bytes: int
+    no_reuse_bytes: int
+    live_peak_bytes: int
+    constant_bytes: int
+
+    @functools.cached_property
+    def run_nodes(self) -> list[NodeInfo]:
+        return [node for node in self.nodes if node.step is not None]
+
+    @functools.cached_property
+    def steps(self) -> list[list[NodeInfo]]:
+        return [list(nodes) for _, nodes in itertools.groupby(self.run_nodes, lambda node: node.step)]
+
+    @functools.cached_property
+    def live_bytes(self) -> list[int]:
+        """The workspace in use during each step."""
+        changes = [0] * (len(self.steps) + 1)
+        for tensor in self.tensors_in("workspace"):
+            changes[tensor.start] += tensor.size
+            changes[tensor.end] -= tensor.size
+        return list(itertools.accumulate(changes[:-1]))
+
+
+@dataclass(frozen=True)
+class ProfileInfo:
+    versions: dict[str, str]
+    total_seconds: tuple[float, ...]  # one sample for each repeat, without the per-node timers
+    node_seconds: dict[str, tuple[float, ...]]
+    plan: PlanInfo  # its device is the one that was measured
+
+
+def plain(value: Any) -> Any:
+    """Dictionaries, lists and scalars: exactly what JSON would give back."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return value

@@ -1,0 +1,37 @@
+"""A graph, before planning, as text and as a notebook's output."""
+
+from graphconv.operations import Program
+from graphconv.reports.describing import describe_graph
+from graphconv.reports.description import GraphInfo
+from graphconv.reports.wording import clip, counted, format_tensor
+
+
+def graph_text(program: Program) -> str:
+    return _text(describe_graph(program))
+
+
+def graph_mimebundle(program: Program) -> dict[str, str]:
+    return {"text/plain": graph_text(program)}
+
+
+def _headline(graph: GraphInfo) -> str:
+    counts = {
+        "input": graph.tensors_in("input"),
+        "constant": graph.tensors_in("constant"),
+        "operation": graph.operations,
+        "output": graph.outputs,
+    }
+    return "Graph with " + ", ".join(counted(len(items), noun) for noun, items in counts.items())
+
+
+def _text(graph: GraphInfo) -> str:
+    lines = [_headline(graph)]
+    for region in ("input", "constant"):
+        lines += (f"  {region} {clip(t.name)}: {format_tensor(t)}" for t in graph.tensors_in(region))
+    for operation in graph.operations:
+        arguments = ", ".join(map(clip, operation.operands))
+        detail = f"; {operation.detail}" if operation.detail else ""
+        result = format_tensor(graph.tensor[operation.result])
+        lines.append(f"  {clip(operation.name)} = {operation.kind}({arguments}{detail}): {result}")
+    lines += (f"  output {clip(output.name)} = {clip(output.tensor)}" for output in graph.outputs)
+    return "\n".join(lines)

@@ -1,0 +1,94 @@
+"""What is said of a plan, in words and tables, whatever the medium."""
+
+from graphconv.reports.description import ChoiceInfo, NodeInfo, OperationInfo, PlanInfo
+from graphconv.reports.tables import Column, Table, largest, name_column, number_column
+from graphconv.reports.wording import (
+    clip,
+    counted,
+    format_error,
+    format_loop,
+    format_seconds,
+    format_share,
+    format_tensor,
+    listed,
+)
+from graphconv.sizes import format_bytes
+
+Chosen = tuple[OperationInfo, ChoiceInfo]
+
+_NODE_ROWS = 24
+
+
+def headline(plan: PlanInfo) -> str:
+    return f"Plan for {plan.device.label}"
+
+
+def plan_facts(plan: PlanInfo) -> list[tuple[str, str]]:
+    once = len(plan.nodes) - len(plan.run_nodes)
+    work = (
+        f"{counted(len(plan.operations), 'operation')} as {counted(len(plan.run_nodes), 'node')} "
+        f"in {counted(len(plan.steps), 'step')}"
+    )
+    facts = [("Work", work + (f", after {counted(once, 'node')} run once" if once else ""))]
+    chosen = _chosen(plan)
+    if total := sum(choice.estimated_seconds for _, choice in chosen):
+        slowest, choice = max(chosen, key=lambda pair: pair[1].estimated_seconds)
+        most = f"; most in {clip(slowest.name)} ({format_share(choice.estimated_seconds / total)})"
+        facts.append(("Estimate", f"{format_seconds(total)} in convolutions{most if chosen[1:] else ''}"))
+    return [*facts, *memory_facts(plan)]
+
+
+def memory_facts(plan: PlanInfo) -> list[tuple[str, str]]:
+    sizes = (
+        f"{format_bytes(plan.workspace_bytes)} (live peak {format_bytes(plan.live_peak_bytes)}, "
+        f"{format_bytes(plan.no_reuse_bytes)} with no reuse)"
+    )
+    facts = [("Workspace", sizes)]
+    if any(plan.live_bytes):
+        facts.append(("Peak", _peak(plan)))
+    return [*facts, ("Constants", format_bytes(plan.constant_bytes))]
+
+
+def _peak(plan: PlanInfo) -> str:
+    step = plan.live_bytes.index(max(plan.live_bytes))
+    alive = [tensor for tensor in plan.tensors_in("workspace") if tensor.start <= step < tensor.end]
+    alive.sort(key=lambda tensor: -tensor.size)
+    holders = listed([f"{clip(tensor.name, 32)} {format_bytes(tensor.size)}" for tensor in alive], 2)
+    return f"step {step}, in {clip(plan.steps[step][0].operation, 32)}: {holders}"
+
+
+def convolution_table(plan: PlanInfo, rows: int | None = None) -> Table[Chosen]:
+    columns: list[Column[Chosen]] = [
+        name_column("convolution", lambda row: row[0].name),
+        Column("parameters", lambda row: row[0].detail),
+        Column("variant", lambda row: row[1].variant),
+        number_column("predicted error", lambda row: row[1].predicted_error, format_error),
+        number_column("tolerance", lambda row: row[1].tolerance, format_error),
+        number_column("est. time", lambda row: row[1].estimated_seconds, format_seconds),
+        number_column("workspace", lambda row: row[1].workspace_bytes, format_bytes),
+    ]
+    chosen = _chosen(plan)
+    shown = None if rows is None else largest(chosen, lambda row: row[1].estimated_seconds, rows)
+    return Table(chosen, columns, shown=shown, selection=f"the {rows} slowest, by estimate")
+
+
+def node_table(plan: PlanInfo) -> Table[NodeInfo]:
+    columns: list[Column[NodeInfo]] = [
+        Column("step", lambda node: "once" if node.step is None else str(node.step), numeric=True),
+        name_column("node", lambda node: node.name),
+        Column("writes", lambda node: ", ".join(format_tensor(plan.tensor[n]) for n in node.writes[:1])),
+    ]
+    if any(map(format_loop, plan.nodes)):
+        columns.append(Column("loop", format_loop))
+    order = {operation.name: index for index, operation in enumerate(plan.operations)}
+    return Table(
+        sorted(plan.nodes, key=lambda node: order[node.operation]),
+        columns,
+        shown=range(min(len(plan.nodes), _NODE_ROWS)),
+        selection=f"the first {_NODE_ROWS}",
+        whole="plan.dag has every node",
+    )
+
+
+def _chosen(plan: PlanInfo) -> list[Chosen]:
+    return [(operation, operation.choice) for operation in plan.operations if operation.choice]

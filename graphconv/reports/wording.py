@@ -1,0 +1,93 @@
+"""Numbers and users' names as short, harmless text."""
+
+import html
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from graphconv.reports.description import NodeInfo, TensorInfo
+from graphconv.sizes import format_bytes
+
+NAME_CELLS = 48
+
+
+def visible(text: str) -> str:
+    """Spell out what is not printable: terminal escapes, direction overrides, and all that XML forbids."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def escape(text: str) -> str:
+    """Text for HTML or SVG, as content or as a quoted attribute."""
+    return html.escape(visible(text))
+
+
+def cells(text: str) -> int:
+    """The columns that printable text takes in a fixed-width font."""
+    return len(text) if text.isascii() else sum(map(_cells, text))
+
+
+def clip(text: str, most: int = NAME_CELLS) -> str:
+    """Printable text in `most` columns. The middle goes, since layers' names differ at their ends."""
+    text = visible(text)
+    if cells(text) <= most:
+        return text
+    head = _leading(text, (most - 1) // 2)
+    return f"{head}…{_leading(text[::-1], most - 1 - cells(head))[::-1]}"
+
+
+def _leading(text: str, most: int) -> str:
+    for index, char in enumerate(text):
+        most -= _cells(char)
+        if most < 0:
+            return text[:index]
+    return text
+
+
+def _cells(char: str) -> int:
+    return 0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, and no exponent for the thousands."""
+    return f"{value:,.0f}" if 999.5 <= value < 1e7 else f"{value:#.3g}".removesuffix(".") if value else "0"
+
+
+def time_unit(seconds: float) -> tuple[float, str]:
+    return (1.0, "s") if seconds >= 0.9995 else (1e-3, "ms") if seconds >= 0.9995e-3 else (1e-6, "µs")
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = time_unit(seconds)
+    return f"{format_number(seconds / scale)} {unit}"
+
+
+def format_share(share: float) -> str:
+    return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
+
+
+def format_error(error: float) -> str:
+    return f"{error:.1e}"
+
+
+def format_tensor(tensor: TensorInfo) -> str:
+    return f"{format_shape(tensor.shape)} {tensor.dtype} {format_bytes(tensor.size)}"
+
+
+def format_loop(node: NodeInfo) -> str:
+    """Nothing for a node that does all its work in one call."""
+    if node.slices == 1:
+        return ""
+    return counted(node.slices, "slice") + (f", {node.workers} threads" if node.workers > 1 else "")
