@@ -1,0 +1,70 @@
+"""Working through records: one that fails is reported, and the rest go on."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphconv.cli.terminal import REPORTED_ERRORS, ExitCode, describe, print_error, print_json
+from graphconv.planning.schedule import Schedule
+from graphconv.problem_files import ProblemRecord
+from graphconv.reports.tables import Column, Table, name_column
+from graphconv.reports.wording import format_error, format_shape, visible
+from graphconv.sizes import format_bytes
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    data: dict[str, Any]  # for --json
+    summary: dict[str, str]  # its cells in the closing table, by heading
+
+
+def plan_summary(schedule: Schedule) -> dict[str, str]:
+    return {
+        "variant": ", ".join(choice.variant for choice in schedule.choices),
+        "predicted error": ", ".join(format_error(choice.error) for choice in schedule.choices),
+        "workspace": format_bytes(schedule.workspace.size),
+        "constants": format_bytes(schedule.persistent.size),
+    }
+
+
+def run_each(
+    records: Sequence[ProblemRecord], work: Callable[[ProblemRecord], Result], arguments: argparse.Namespace
+) -> int:
+    """Text is printed as each record finishes. JSON is one list, with an entry for every record."""
+    entries: list[dict[str, Any]] = []
+    summaries: dict[str, dict[str, str]] = {}
+    for record in records:
+        try:
+            result = work(record)
+        except REPORTED_ERRORS as error:
+            where = "" if arguments.file is None else f"{arguments.file}: record {record.name!r}: "
+            print_error(where + describe(error))
+            entries.append({"name": record.name, "error": describe(error)})
+            continue
+        entries.append({"name": record.name, **result.data})
+        summaries[record.name] = result.summary
+        if not arguments.json:
+            print(f"{_heading(record)}\n{result.text}\n", flush=True)
+
+    failures = len(records) - len(summaries)
+    if arguments.json:
+        print_json(entries)
+    elif len(records) > 1 and summaries:
+        print(f"== Summary\n{_summary_table(summaries)}", flush=True)
+    if failures and len(records) > 1:
+        print_error(f"{failures} of {len(records)} records failed")
+    return ExitCode.FAILED if failures else ExitCode.OK
+
+
+def _heading(record: ProblemRecord) -> str:
+    return f"== {visible(record.name)}: x {format_shape(record.x)}, w {format_shape(record.w)}"
+
+
+def _summary_table(summaries: dict[str, dict[str, str]]) -> Table[str]:
+    def column(heading: str) -> Column[str]:
+        return Column(heading, lambda name: summaries[name][heading], numeric=heading != "variant")
+
+    headings = next(iter(summaries.values()))
+    return Table(summaries, [name_column("record", str), *map(column, headings)])

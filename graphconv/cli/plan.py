@@ -1,0 +1,41 @@
+"""`graphconv plan`."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from graphconv import reports
+from graphconv.cli import batch, plan_arguments, problem_arguments
+from graphconv.plans import Plan
+from graphconv.problem_files import ProblemRecord
+from graphconv.reports.wording import format_seconds
+
+SUMMARY = "choose each convolution's variant and show its nodes and workspace, without running it"
+EXAMPLES = """
+  graphconv plan --x 8,256,56,56 --w 256,256,3,3 --padding 1 --dtype bfloat16 --device h100
+  graphconv plan layers.json --set wide --workspace-limit 64MiB
+  graphconv plan layers.json --name stem --explain"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    problem_arguments.add_arguments(parser)
+    plan_arguments.add_arguments(parser)
+    parser.add_argument("--explain", action="store_true", help="list every candidate, and why it won or lost")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    records = problem_arguments.records(arguments)
+    planner = plan_arguments.Planner.of(arguments)
+
+    def plan(record: ProblemRecord) -> batch.Result:
+        schedule = planner.schedule(record)
+        text = reports.plan_text(schedule)
+        data: dict[str, Any] = {"plan": reports.plan_data(schedule)}
+        if arguments.explain:
+            candidates = Plan(schedule).explain()[:]
+            text += f"\n\n{candidates}"
+            data["candidates"] = [asdict(candidate) for candidate in candidates]
+        estimate = format_seconds(sum(choice.estimate.seconds for choice in schedule.choices))
+        return batch.Result(text, data, batch.plan_summary(schedule) | {"est. time": estimate})
+
+    return batch.run_each(records, plan, arguments)

@@ -1,0 +1,69 @@
+"""The options of `graphconv.plan` as flags, and the planning of a record under them."""
+
+import argparse
+from dataclasses import dataclass
+
+from graphconv.cli.terminal import UsageError
+from graphconv.devices import PRESETS, Device
+from graphconv.errors import InvalidValueError
+from graphconv.planning.options import PlanOptions
+from graphconv.planning.schedule import Schedule
+from graphconv.plans import schedule_graph
+from graphconv.problem_files import ProblemRecord
+from graphconv.runtime.discovery import resolve_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("planning")
+    group.add_argument(
+        "--device",
+        help=f"cpu, cuda, cuda:N, or to plan without the GPU: {', '.join(PRESETS)} "
+        "(default: a GPU if there is one)",
+    )
+    group.add_argument(
+        "--algorithm",
+        default="auto",
+        metavar="NAMES",
+        help="variants or their leading parts, joined by commas: winograd_4x4; "
+        "exclude with --algorithm=-winograd_6x6",
+    )
+    group.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="ERROR",
+        help="the relative L2 error allowed (default: 1e-5 for float32, 1e-3 for float16, 4e-3 for bfloat16)",
+    )
+    group.add_argument("--workspace-limit", metavar="SIZE", help="bytes, or a size such as 256MiB")
+    group.add_argument("--constant-limit", metavar="SIZE", help="the same, for transformed filters")
+    group.add_argument("--no-fuse", action="store_true", help="switch fusion across operations off")
+    group.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: all)")
+
+
+@dataclass(frozen=True)
+class Planner:
+    """The flags, checked once, so that a wrong one is one error however many records there are."""
+
+    device: Device
+    options: PlanOptions
+    dtype: str | None
+    channels_last: bool
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> "Planner":
+        try:
+            options = PlanOptions.parse(
+                arguments.command,
+                algorithm=arguments.algorithm.split(","),
+                tolerance=arguments.tolerance,
+                workspace_limit=arguments.workspace_limit,
+                constant_limit=arguments.constant_limit,
+                fuse=not arguments.no_fuse,
+            )
+            device = resolve_device(arguments.device, arguments.threads, arguments.command)
+        except InvalidValueError as error:
+            raise UsageError(str(error)) from None
+        return cls(device, options, arguments.dtype, arguments.channels_last)
+
+    def schedule(self, record: ProblemRecord) -> Schedule:
+        graph = record.graph(self.dtype, channels_last=self.channels_last)
+        return schedule_graph(graph, self.device, self.options)

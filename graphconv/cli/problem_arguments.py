@@ -1,0 +1,96 @@
+"""The arguments that say which convolutions to work on: a problem file, or one convolution by flags."""
+
+import argparse
+import re
+from collections.abc import Sequence
+
+from graphconv.cli.terminal import UsageError
+from graphconv.dtypes import TENSOR_DTYPES
+from graphconv.errors import GraphConvError, InvalidValueError
+from graphconv.problem_files import ProblemRecord, parse_record, read_problems, suggestion
+
+# Each is a record's key, and a flag of the same name.
+_RECORD_FLAGS = ("x", "w", "padding", "stride", "dilation", "groups")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    file = parser.add_argument_group("convolutions from a file")
+    file.add_argument("file", nargs="?", metavar="FILE", help="JSON: one problem record, or a list of them")
+    file.add_argument("--name", action="append", help="only the record of this name; may be repeated")
+    file.add_argument("--set", action="append", help="only the records of this set; may be repeated")
+
+    flags = parser.add_argument_group("or one convolution by flags")
+    flags.add_argument("--x", type=_numbers, metavar="N,C,H,W", help="the input's shape, 1 to 3 spatial axes")
+    flags.add_argument("--w", type=_numbers, metavar="K,C,R,S", help="the weight's shape; its C is per group")
+    flags.add_argument(
+        "--padding",
+        type=_padding,
+        metavar="P",
+        help="1, per axis 1,2, before:after per axis 0:1,0:1, same or valid (default: 0)",
+    )
+    flags.add_argument(
+        "--stride", type=_numbers, metavar="S", help="one number, or one per axis (default: 1)"
+    )
+    flags.add_argument("--dilation", type=_numbers, metavar="D", help="as for --stride")
+    flags.add_argument("--groups", type=int, metavar="G", help="(default: 1)")
+
+    tensors = parser.add_argument_group("tensors")
+    tensors.add_argument(
+        "--dtype",
+        choices=[dtype.value for dtype in TENSOR_DTYPES],
+        help="(default: the record's, or else float32)",
+    )
+    tensors.add_argument(
+        "--channels-last", action="store_true", help="the order in memory; shapes stay channels-first"
+    )
+
+
+def records(arguments: argparse.Namespace) -> list[ProblemRecord]:
+    flags = {key: value for key in _RECORD_FLAGS if (value := getattr(arguments, key)) is not None}
+    if arguments.file is not None:
+        if flags:
+            raise UsageError(f"--{next(iter(flags))} does not go with a file, whose records give their own")
+        return _selected(read_problems(arguments.file), arguments)
+    if "x" not in flags or "w" not in flags:
+        raise UsageError("give a problem file, or both --x and --w")
+    if arguments.name or arguments.set:
+        raise UsageError("--name and --set select records of a file, and no file is given")
+    try:
+        return [parse_record(flags, "conv", default_name="conv")]
+    except GraphConvError as error:
+        raise UsageError(str(error)) from None
+
+
+def _selected(records: Sequence[ProblemRecord], arguments: argparse.Namespace) -> list[ProblemRecord]:
+    """The records named, together with those in the sets named, in the file's order."""
+    wanted = {key: words for key in ("name", "set") if (words := getattr(arguments, key))}
+    for key, words in wanted.items():
+        known = list(dict.fromkeys(filter(None, (getattr(record, key) for record in records))))
+        for word in words:
+            if word not in known:
+                mend = suggestion(word, known) if known else f"leave out --{key}"
+                raise InvalidValueError(f"{arguments.file}: no record has the {key} {word!r}: {mend}")
+    return [
+        record
+        for record in records
+        if not wanted or any(getattr(record, key) in words for key, words in wanted.items())
+    ]
+
+
+def _numbers(text: str) -> list[int]:
+    """Also reads 8x64x56x56, and a shape as Python prints it."""
+    try:
+        return [int(part) for part in re.split("[,x×]", text.strip("()[] "))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} must be whole numbers joined by commas") from None
+
+
+def _padding(text: str) -> str | list[int | list[int]]:
+    if text.isalpha():
+        return text
+    try:
+        return [
+            [int(side) for side in axis.split(":")] if ":" in axis else int(axis) for axis in text.split(",")
+        ]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} must be like 1, 1,2, 0:1,0:1 or same") from None
