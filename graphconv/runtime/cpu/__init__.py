@@ -1,0 +1,1 @@
+"""The CPU executor: threads, their memory, and the BLAS that they share."""

@@ -1,0 +1,85 @@
+"""Holding the BLAS to one thread while plans run, since their workers already fill the cores."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+
+class _Limiter:
+    """A limit for the whole process is set by the first thread in and lifted by the last one out.
+
+    Some libraries (MKL, OpenMP builds) keep a limit for each thread, which each sets and lifts itself.
+    """
+
+    def __init__(self) -> None:
+        self.libraries: list[Any] = ThreadpoolController().select(user_api="blas").lib_controllers
+        self._process_wide = [library for library in self.libraries if _is_process_wide(library)]
+        self._per_thread = [library for library in self.libraries if library not in self._process_wide]
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._before: list[tuple[Any, int]] = []
+
+    @contextlib.contextmanager
+    def single_threaded(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._before = _limit(self._process_wide)
+            self._holders += 1
+        own = _limit(self._per_thread)
+        try:
+            yield
+        finally:
+            _restore(own)
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    _restore(self._before)
+
+    def forget_other_threads(self) -> None:
+        self._lock = threading.Lock()
+        if self._holders:
+            self._holders = 0
+            _restore(self._before)
+
+
+def _limit(libraries: list[Any]) -> list[tuple[Any, int]]:
+    before = [(library, threads) for library in libraries if (threads := library.get_num_threads() or 1) > 1]
+    for library, _ in before:
+        library.set_num_threads(1)
+    return before
+
+
+def _restore(before: list[tuple[Any, int]]) -> None:
+    for library, threads in before:
+        library.set_num_threads(threads)
+
+
+def _is_process_wide(library: Any) -> bool:
+    """Whether a limit set on another thread shows on this one."""
+    threads = library.get_num_threads()
+    if not threads or getattr(library, "threading_layer", None) == "pthreads":
+        return True
+    probe = threading.Thread(target=library.set_num_threads, args=(1 if threads > 1 else 2,))
+    probe.start()
+    probe.join()
+    if library.get_num_threads() == threads:
+        return False
+    library.set_num_threads(threads)
+    return True
+
+
+_limiter = _Limiter()
+single_threaded = _limiter.single_threaded
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_limiter.forget_other_threads)
+
+
+def version() -> str:
+    """The BLAS that NumPy was built with."""
+    blas = np.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
+    return f"{blas.get('name', 'unknown')} {blas.get('version', '')}".strip()

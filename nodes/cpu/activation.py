@@ -1,0 +1,81 @@
+"""Activations over runs of fp32 vectors. Every comparison is false for NaN, which so passes on."""
+
+import math
+from typing import Any, NamedTuple
+
+from graphconv.activations import Activation, ActivationKind
+from graphconv.nodes.cpu.compiling import helper
+from graphconv.nodes.cpu.layout import VECTOR_BYTES
+from graphconv.nodes.cpu.vectors import load, low_bits_as_exponent, multiply_add, splat, store, where_less
+
+NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU = range(4)
+_KINDS = {
+    ActivationKind.IDENTITY: NO_ACTIVATION,
+    ActivationKind.RELU: _CLAMP,
+    ActivationKind.CLAMP: _CLAMP,
+    ActivationKind.LEAKY_RELU: _LEAKY_RELU,
+    ActivationKind.SILU: _SILU,
+}
+
+_LOG2_E = 1 / math.log(2)
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Floats of this size have no fraction, so adding it rounds to an integer and leaves that in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+class ActivationCode(NamedTuple):
+    kind: int
+    low: float
+    high: float
+    slope: float
+
+
+def activation_code(activation: Activation) -> ActivationCode:
+    low = 0.0 if activation.kind is ActivationKind.RELU else activation.low
+    return ActivationCode(
+        _KINDS[activation.kind], float(low), float(activation.high), float(activation.slope)
+    )
+
+
+@helper
+def activate(code: ActivationCode, start: int, end: int) -> None:
+    """In place, on the vectors between two addresses."""
+    if code.kind == _CLAMP:
+        low, high = splat(code.low), splat(code.high)
+        for address in range(start, end, VECTOR_BYTES):
+            store(address, _clamp(load(address), low, high))
+    elif code.kind == _LEAKY_RELU:
+        for address in range(start, end, VECTOR_BYTES):
+            value = load(address)
+            store(address, where_less(value, splat(0.0), value * splat(code.slope), value))
+    elif code.kind == _SILU:
+        for address in range(start, end, VECTOR_BYTES):
+            value = load(address)
+            store(address, value / (splat(1.0) + _exp(splat(0.0) - value)))
+
+
+@helper
+def add_onto(start: int, end: int, addends: int) -> None:
+    for offset in range(0, end - start, VECTOR_BYTES):
+        store(start + offset, load(start + offset) + load(addends + offset))
+
+
+@helper
+def _clamp(value: Any, low: Any, high: Any) -> Any:
+    raised = where_less(value, low, low, value)
+    return where_less(high, raised, high, raised)
+
+
+@helper
+def _exp(value: Any) -> Any:
+    """2^n · e^r with |r| ≤ ln(2) / 2, where seven terms of the series are within fp32's rounding."""
+    power = _clamp(value, splat(-87.0), splat(89.0))
+    shifted = multiply_add(power, splat(_LOG2_E), splat(_ROUNDER))
+    exponent = shifted - splat(_ROUNDER)
+    rest = multiply_add(exponent, splat(-_LN2_LOW), multiply_add(exponent, splat(-_LN2_HIGH), power))
+    series = splat(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, rest, splat(coefficient))
+    return series * low_bits_as_exponent(shifted)

@@ -1,0 +1,64 @@
+"""How the CPU kernels are compiled and cached.
+
+Kernels take addresses, byte strides and type codes as plain integers, so each has one signature,
+whatever the shapes, types and flags of the arrays.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from graphconv.winograd import domains, matrices
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No reference counts, as nothing is allocated; and no test for zero before each division.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def _source_digest() -> str:
+    """Of all that is compiled into a kernel. Numba itself watches only the kernel's own file."""
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(domains.__file__), Path(matrices.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+_DIGEST = _source_digest()
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls. It releases the GIL, and is cached on disk."""
+    # Numba names the cache's files after the function.
+    function.__qualname__ += f"_{_DIGEST}"
+    options = {"nogil": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:
+        # No folder can be written to, so each process compiles for itself.
+        return cast(Function, numba.njit(**options)(function))
+
+
+def helper(function: Function) -> Function:
+    """A function that kernels call."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make `emit(builder, *arguments)`, which writes LLVM IR, a function that kernels call without the builder."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = emit(builder, *cgutils.unpack_tuple(builder, arguments[0]))
+            return context.get_dummy_value() if value is None else value
+
+        def typer(typing_context: Any, *arguments: Any) -> Any:
+            return result(numba.types.StarArgTuple.from_types(parameters)), generate
+
+        typer.__name__ = emit.__name__
+        return cast(Callable[..., Any], intrinsic(typer))
+
+    return decorate

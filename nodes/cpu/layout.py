@@ -1,0 +1,89 @@
+"""How the CPU's transforms want memory laid out. Planning imports this, so it must not import Numba.
+
+A transform works on a strip at a time: a few neighbouring tiles by a block of channels, held as fp32
+in the node's scratch with the channels innermost, and small enough for the first-level cache.
+"""
+
+import math
+from typing import NamedTuple
+
+from graphconv.dtypes import DType
+from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import Shape, TensorSpec
+from graphconv.winograd.tiling import Tiling
+
+# Channels in a vector. LLVM splits it where registers are narrower.
+LANES = 8
+FLOAT_BYTES = 4
+VECTOR_BYTES = LANES * FLOAT_BYTES
+
+_STRIP_BYTES = 28 << 10
+# Channels-last memory is read fastest in long runs of channels, and channels-first in long rows.
+_CHANNELS_LAST_BLOCK = 64
+_CHANNELS_FIRST_BLOCK = 16
+
+# Tiles lie an odd multiple of this apart, or the rows of a matrix would crowd into a few cache sets.
+_TILE_ALIGNMENT = 256
+
+# The memory order of U's axes (P, G, K, C). The BLAS packs it fastest with output channels innermost.
+FILTER_ORDER = (0, 1, 3, 2)
+
+
+class StripShape(NamedTuple):
+    tiles: int
+    channels: int
+    nbytes: int
+
+
+def strip_shape(tiling: Tiling, tensor: TensorSpec) -> StripShape:
+    """The strip through which `tensor`, x or y, passes."""
+    block = _CHANNELS_LAST_BLOCK if tensor.channels_last else _CHANNELS_FIRST_BLOCK
+    channels = min(block, round_up(tensor.shape[1], LANES))
+    last = tiling.axes[-1]
+    step, overlap = last.transform.outputs, last.transform.taps - 1
+    column_bytes = tiling.positions // last.transform.size * channels * FLOAT_BYTES
+    most_tiles = max(1, (_STRIP_BYTES // column_bytes - overlap) // step)
+    tiles_in_line = ceil_div(last.tiles, last.dilation)
+    tiles = ceil_div(tiles_in_line, ceil_div(tiles_in_line, most_tiles))
+    return StripShape(tiles, channels, (tiles * step + overlap) * column_bytes)
+
+
+def output_strip_bytes(tiling: Tiling, y: TensorSpec) -> int:
+    """The output's strip, and after it one row of the residual."""
+    strip = strip_shape(tiling, y)
+    return strip.nbytes + strip.tiles * tiling.axes[-1].transform.outputs * strip.channels * FLOAT_BYTES
+
+
+def filter_strip_shape(tiling: Tiling, filters: int) -> StripShape:
+    """Here a tile is one input channel's taps, and the lanes are output channels."""
+    lanes = min(_CHANNELS_LAST_BLOCK, round_up(filters, LANES))
+    taps = math.prod(axis.transform.taps for axis in tiling.axes)
+    return StripShape(1, lanes, (tiling.positions + taps) * lanes * FLOAT_BYTES)
+
+
+def tile_major(shape: Shape, dtype: DType) -> TensorSpec:
+    """V or M, (P, G, tiles, channels), with each tile in one piece.
+
+    A position's groups lie end to end, padded to whole vectors, so the transforms need not know of groups.
+    """
+    positions, groups, _, channels = shape
+    position_stride = round_up(groups * channels, LANES)
+    units = ceil_div(positions * position_stride * dtype.itemsize, _TILE_ALIGNMENT) | 1
+    tile_stride = units * _TILE_ALIGNMENT // dtype.itemsize
+    return TensorSpec(shape, dtype, (position_stride, channels, tile_stride, 1))
+
+
+def padded_bytes(spec: TensorSpec) -> int:
+    """A tile-major buffer with the padding after its last tile."""
+    return spec.shape[2] * spec.byte_strides[2]
+
+
+def staging(buffer: TensorSpec, parts: int = 1) -> TensorSpec:
+    """The fp32 twin of a scaled V or M, which follows the strips in the node's scratch."""
+    *stack, channels = buffer.shape
+    return tile_major((*stack, channels // parts), DType.FLOAT32)
+
+
+def widened_shapes(groups: int, rows: int, depth: int, columns: int) -> tuple[Shape, Shape, Shape]:
+    """One position's V, Uᵀ and M, which a scaled domain's GEMM holds as fp32 in its scratch."""
+    return (rows, groups, depth), (groups, depth, columns), (rows, groups, columns)

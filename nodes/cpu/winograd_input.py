@@ -1,0 +1,175 @@
+"""The input transform on the CPU: gather a strip of x, transform it in place, and write its tiles to V."""
+
+import math
+from typing import NamedTuple
+
+from graphconv.nodes.base import Memory, Span
+from graphconv.nodes.cpu import layout
+from graphconv.nodes.cpu.blocks import Block, copy_pixels
+from graphconv.nodes.cpu.codelets import apply_input_matrix
+from graphconv.nodes.cpu.compiling import helper, kernel
+from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
+from graphconv.nodes.cpu.scaling import HALF_BYTES, scale_exponent, store_operand
+from graphconv.nodes.cpu.strips import (
+    Grid,
+    Strides,
+    Strip,
+    address_of,
+    first_row,
+    grid_of,
+    once_per_node,
+    steps_before,
+    strides_of,
+    strip_from,
+    tile_steps,
+)
+from graphconv.nodes.cpu.vectors import FLOAT32, load_one, splat, store, store_int32
+from graphconv.nodes.winograd_input import WinogradInput
+
+
+class _Transform(NamedTuple):
+    grid: Grid
+    x: Strides
+    channels: int
+    strip: layout.StripShape
+    position_step: int
+    tile_step: int
+
+
+class _Rounding(NamedTuple):
+    shape: tuple[int, ...]  # positions, groups, channels in a group
+    staging_steps: tuple[int, int]
+    v_steps: tuple[int, int]
+    parts: int
+    tiles_per_sample: int
+    peaks_per_sample: int
+
+
+def run(node: WinogradInput, memory: Memory, span: Span) -> None:
+    transform = _transform_of(node)
+    x, scratch = address_of(memory, node.x), address_of(memory, node.scratch)
+    v, row = address_of(memory, node.v), first_row(node.v, node.tiling, span)
+    if not node.domain.is_scaled:
+        _transform(transform, x, v + row * transform.tile_step, scratch, *span)
+        return
+    assert row == 0, "a scaled V holds one span"
+    staging = scratch + transform.strip.nbytes
+    _transform(transform, x, staging, scratch, *span)
+    peaks, exponents = address_of(memory, node.sample_peaks), address_of(memory, node.tile_exponents)
+    _round(_rounding_of(node), staging, v, peaks, exponents, *span)
+
+
+@once_per_node
+def _transform_of(node: WinogradInput) -> _Transform:
+    x = node.x.spec
+    target = layout.staging(node.v.spec, node.domain.parts)
+    strip = layout.strip_shape(node.tiling, x)
+    assert node.domain.is_scaled or tile_steps(target) == tile_steps(node.v.spec)
+    return _Transform(grid_of(node.tiling, "input"), strides_of(x), x.shape[1], strip, *tile_steps(target))
+
+
+@once_per_node
+def _rounding_of(node: WinogradInput) -> _Rounding:
+    assert node.sample_peaks is not None, "the CPU scales by sample"
+    staging = layout.staging(node.v.spec, node.domain.parts)
+    positions, groups, _, channels = staging.shape
+    return _Rounding(
+        (positions, groups, channels),
+        tile_steps(staging),
+        tile_steps(node.v.spec),
+        node.domain.parts,
+        node.tiling.tiles // node.tiling.batch,
+        node.sample_peaks.spec.shape[1],
+    )
+
+
+@kernel
+def _transform(job: _Transform, x: int, v: int, scratch: int, start: int, count: int) -> None:
+    depth, height, width = job.grid
+    for tile in range(start, start + count):
+        strip = strip_from(job.grid, tile, start, start + count, job.strip.tiles)
+        if strip.tiles == 0:
+            continue
+        pixels = (strip.tiles - 1) * width.outputs + width.size
+        for channel in range(0, job.channels, job.strip.channels):
+            channels = min(job.strip.channels, job.channels - channel)
+            vectors = (channels + LANES - 1) // LANES
+            pixel = vectors * VECTOR_BYTES
+            row = pixels * pixel
+            plane = height.size * row
+            _gather(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
+            # Neighbouring tiles overlap, so these two passes serve several at once.
+            if depth.size > 1:
+                apply_input_matrix(
+                    depth.codelet, scratch, plane, scratch, plane, plane // VECTOR_BYTES, 1, 0, 0
+                )
+            if height.size > 1:
+                apply_input_matrix(
+                    height.codelet, scratch, row, scratch, row, pixels * vectors, depth.size, plane, plane
+                )
+            for index in range(strip.tiles):
+                apply_input_matrix(
+                    width.codelet,
+                    scratch + index * width.outputs * pixel,
+                    pixel,
+                    v + (tile - start + index * width.dilation) * job.tile_step + channel * FLOAT_BYTES,
+                    job.position_step,
+                    vectors,
+                    depth.size * height.size,
+                    row,
+                    width.size * job.position_step,
+                )
+
+
+@helper
+def _gather(job: _Transform, strip: Strip, x: int, target: int, pixels: int, channels: int) -> None:
+    """Fill the strip from x, with zeros where it lies in the padding."""
+    depth, height, width = job.grid
+    pixel = (channels + LANES - 1) // LANES * VECTOR_BYTES
+    first = steps_before(width, strip.width, 0, pixels)
+    end = steps_before(width, strip.width, width.length, pixels)
+    origin = x + strip.sample * job.x.outer + (strip.width + first * width.dilation) * job.x.width
+    for plane in range(depth.size):
+        z = strip.depth + plane * depth.dilation
+        for line in range(height.size):
+            y = strip.height + line * height.dilation
+            row = target + (plane * height.size + line) * pixels * pixel
+            filled = end if 0 <= z < depth.length and 0 <= y < height.length else first
+            _clear(row, row + first * pixel)
+            _clear(row + filled * pixel, row + pixels * pixel)
+            address = origin + z * job.x.depth + y * job.x.height
+            copy_pixels(
+                Block(address, job.x.dtype, width.dilation * job.x.width, job.x.channel),
+                Block(row + first * pixel, FLOAT32, pixel, FLOAT_BYTES),
+                filled - first,
+                channels,
+            )
+
+
+@helper
+def _clear(start: int, end: int) -> None:
+    for address in range(start, end, VECTOR_BYTES):
+        store(address, splat(0.0))
+
+
+@kernel
+def _round(job: _Rounding, staging: int, v: int, peaks: int, exponents: int, start: int, count: int) -> None:
+    """Scales are powers of two, so scaling after the transform gives the bits that scaling before it would."""
+    positions, groups, channels = job.shape
+    part_step = channels * HALF_BYTES if job.parts > 1 else 0
+    for row in range(count):
+        first_peak = (start + row) // job.tiles_per_sample * job.peaks_per_sample
+        peak = 0.0
+        for index in range(first_peak, first_peak + job.peaks_per_sample):
+            peak = max(peak, load_one(peaks + index * FLOAT_BYTES, FLOAT32))
+        exponent = scale_exponent(peak)
+        store_int32(exponents + 4 * row, exponent)
+        scale = math.ldexp(1.0, exponent)
+        for position in range(positions):
+            source = staging + position * job.staging_steps[0] + row * job.staging_steps[1]
+            target = v + position * job.v_steps[0] + row * job.v_steps[1]
+            for group in range(groups):
+                for channel in range(channels):
+                    value = scale * load_one(source + (group * channels + channel) * FLOAT_BYTES, FLOAT32)
+                    address = target + (group * job.parts * channels + channel) * HALF_BYTES
+                    store_operand(address, value, part_step, 0)
