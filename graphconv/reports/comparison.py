@@ -3,8 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from graphconv.reports import markup
 from graphconv.reports.measurements import Measurements, NodeRecord, seconds_by
-from graphconv.reports.tables import Column, Table, largest, name_column, number_column, table_lines
+from graphconv.reports.pictures.canvas import notebook_figure
+from graphconv.reports.pictures.timeline import timeline_picture
+from graphconv.reports.tables import (
+    Column,
+    Table,
+    largest,
+    name_column,
+    number_column,
+    table_html,
+    table_lines,
+)
 from graphconv.reports.wording import format_seconds
 from graphconv.sizes import format_bytes
 
@@ -36,6 +47,17 @@ class Comparison:
     def __repr__(self) -> str:
         tables = (self._totals(), self._operations(), self._nodes())
         return "\n\n".join([self._headline(), *("\n".join(table_lines(table)) for table in tables)])
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        timelines = timeline_picture({"A": self._first, "B": self._second})
+        parts = [
+            markup.title(self._headline()),
+            table_html(self._totals()),
+            markup.section("Timelines", notebook_figure(timelines)),
+            markup.section("Operations", table_html(self._operations())),
+            markup.section("Nodes", table_html(self._nodes())),
+        ]
+        return {"text/plain": repr(self), "text/html": markup.report(parts)}
 
     def _headline(self) -> str:
         first, second = self._first.total_seconds, self._second.total_seconds

@@ -1,8 +1,11 @@
 """A graph, before planning, as text and as a notebook's output."""
 
 from graphconv.operations import Program
+from graphconv.reports import markup
 from graphconv.reports.describing import describe_graph
 from graphconv.reports.description import GraphInfo
+from graphconv.reports.pictures.canvas import notebook_figure, still_svg
+from graphconv.reports.pictures.graph import graph_picture
 from graphconv.reports.wording import clip, counted, format_tensor
 
 
@@ -11,7 +14,15 @@ def graph_text(program: Program) -> str:
 
 
 def graph_mimebundle(program: Program) -> dict[str, str]:
-    return {"text/plain": graph_text(program)}
+    graph = describe_graph(program)
+    if not graph.tensors_in("input") and not graph.operations and not graph.outputs:
+        return {"text/plain": _text(graph)}
+    picture = graph_picture(graph)
+    return {
+        "text/plain": _text(graph),
+        "text/html": markup.report([markup.title(_headline(graph)), notebook_figure(picture)]),
+        "image/svg+xml": still_svg(picture),
+    }
 
 
 def _headline(graph: GraphInfo) -> str:

@@ -31,6 +31,7 @@ vertical-align:top;font-variant-numeric:tabular-nums;max-width:none}
 .gcv-report svg{display:block;width:auto;max-width:100%;height:auto}
 """.replace("\n", "")
 
+_PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _PAGE_STYLE = (
     ":root{color-scheme:light dark}body{margin:24px;color:#1f2328;background:#fff}"
     ".gcv-report{margin:auto}@media(prefers-color-scheme:dark){body{color:#e6edf3;background:#14171c}}"
@@ -47,7 +48,7 @@ def page(name: str, parts: Iterable[str]) -> str:
     """A whole document, which may neither run nor fetch anything."""
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{_PAGE_POLICY}">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         f"<title>{escape(name)}</title><style>{_PAGE_STYLE}</style></head>\n"
         f"<body>{report(parts)}</body></html>\n"
@@ -63,7 +64,8 @@ def note(text: str) -> str:
 
 
 def section(heading: str, *parts: str, folded: bool = False) -> str:
-    return f"<details{'' if folded else ' open'}><summary><b>{escape(heading)}</b></summary>{''.join(parts)}</details>"
+    opening = "<details>" if folded else "<details open>"
+    return f"{opening}<summary><b>{escape(heading)}</b></summary>{''.join(parts)}</details>"
 
 
 def facts_html(facts: Facts) -> str:

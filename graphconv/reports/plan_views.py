@@ -6,9 +6,21 @@ from graphconv.planning.schedule import Schedule
 from graphconv.reports import markup
 from graphconv.reports.describing import describe_plan
 from graphconv.reports.description import PlanInfo, plain
+from graphconv.reports.pictures.canvas import (
+    Picture,
+    notebook_figure,
+    stacked,
+    still_svg,
+    svg_file,
+    text_picture,
+)
+from graphconv.reports.pictures.dag import dag_picture
+from graphconv.reports.pictures.workspace import workspace_picture
 from graphconv.reports.plan_summary import convolution_table, headline, node_table, plan_facts
-from graphconv.reports.tables import table_lines
+from graphconv.reports.tables import table_html, table_lines
 from graphconv.reports.wording import visible
+
+_CONVOLUTION_ROWS = 8
 
 
 def plan_data(schedule: Schedule) -> dict[str, Any]:
@@ -22,11 +34,35 @@ def plan_text(schedule: Schedule) -> str:
 
 
 def plan_mimebundle(schedule: Schedule) -> dict[str, str]:
-    return {"text/plain": plan_text(schedule)}
+    plan = describe_plan(schedule)
+    pictures = _pictures(plan)
+    convolutions = convolution_table(plan, _CONVOLUTION_ROWS)
+    parts = [
+        markup.title(headline(plan)),
+        markup.facts_html(plan_facts(plan)),
+        markup.section("Convolutions", table_html(convolutions)) if convolutions else "",
+        *(markup.section(heading, notebook_figure(picture)) for heading, picture in pictures),
+    ]
+    return {
+        "text/plain": _text(plan),
+        "text/html": markup.report(parts),
+        "image/svg+xml": still_svg(_poster(plan, pictures)),
+    }
 
 
 def plan_svg(schedule: Schedule) -> str:
-    return '<svg xmlns="http://www.w3.org/2000/svg"/>'
+    """The summary, the workspace map and the DAG as one image."""
+    plan = describe_plan(schedule)
+    return svg_file(_poster(plan, _pictures(plan)))
+
+
+def _pictures(plan: PlanInfo) -> list[tuple[str, Picture]]:
+    return [("Workspace", workspace_picture(plan)), ("Nodes", dag_picture(plan))]
+
+
+def _poster(plan: PlanInfo, pictures: list[tuple[str, Picture]]) -> Picture:
+    summary = text_picture(_summary_lines(plan, _CONVOLUTION_ROWS))
+    return stacked(headline(plan), [(headline(plan), summary), *pictures])
 
 
 def _summary_lines(plan: PlanInfo, rows: int | None = None) -> list[str]:

@@ -1,9 +1,24 @@
 """A profile as text, as a notebook's output and as a page."""
 
+from collections.abc import Callable
+
 from graphconv.reports import markup
 from graphconv.reports.measurements import Measurements, NodeRecord, seconds_by
-from graphconv.reports.plan_summary import memory_facts
-from graphconv.reports.tables import Column, Table, largest, name_column, number_column, table_lines
+from graphconv.reports.pictures.canvas import Picture, inline_svg, notebook_figure
+from graphconv.reports.pictures.dag import dag_picture
+from graphconv.reports.pictures.roofline import roofline_picture
+from graphconv.reports.pictures.timeline import ranking_picture, timeline_picture
+from graphconv.reports.pictures.workspace import workspace_picture
+from graphconv.reports.plan_summary import convolution_table, memory_facts
+from graphconv.reports.tables import (
+    Column,
+    Table,
+    largest,
+    name_column,
+    number_column,
+    table_html,
+    table_lines,
+)
 from graphconv.reports.wording import (
     clip,
     counted,
@@ -15,6 +30,7 @@ from graphconv.reports.wording import (
 )
 
 _NODE_ROWS = 12
+_RANKED_OPERATIONS = 8
 
 
 def record_table(profile: Measurements) -> Table[NodeRecord]:
@@ -43,11 +59,38 @@ def profile_text(profile: Measurements) -> str:
 
 
 def profile_mimebundle(profile: Measurements) -> dict[str, str]:
-    return {"text/plain": profile_text(profile)}
+    parts = _parts(profile, notebook_figure)
+    return {"text/plain": profile_text(profile), "text/html": markup.report(parts)}
 
 
 def profile_page(profile: Measurements) -> str:
-    return markup.page(_headline(profile), [markup.facts_html(_facts(profile))])
+    """A page stands alone, so it also shows what a notebook would under the plan."""
+    parts = _parts(profile, inline_svg, all_rows=True)
+    if convolutions := convolution_table(profile.plan):
+        parts.insert(
+            -1,
+            markup.section("Convolutions", table_html(convolutions), folded=len(convolutions) > _NODE_ROWS),
+        )
+    parts.insert(-1, markup.section("Workspace", inline_svg(workspace_picture(profile.plan))))
+    return markup.page(_headline(profile), parts)
+
+
+def _parts(profile: Measurements, figure: Callable[[Picture], str], *, all_rows: bool = False) -> list[str]:
+    parts = [
+        markup.title(_headline(profile)),
+        markup.facts_html(_facts(profile)),
+        markup.section("Timeline", figure(timeline_picture({"": profile}))),
+    ]
+    if profile.node_sum_seconds and len({record.operation for record in profile.records}) > 1:
+        parts.append(
+            markup.section("Slowest operations", figure(ranking_picture(profile, _RANKED_OPERATIONS)))
+        )
+    return [
+        *parts,
+        markup.section("Nodes", table_html(record_table(profile), fold_all=all_rows)),
+        markup.section("Roofline", figure(roofline_picture(profile))),
+        markup.section("Nodes, tinted by time", figure(dag_picture(profile.plan, profile.records))),
+    ]
 
 
 def _headline(profile: Measurements) -> str:

@@ -92,11 +92,12 @@ def table_lines(table: Table[T]) -> list[str]:
     return [*lines, footnote] if (footnote := _footnote(table)) else lines
 
 
-def table_html(table: Table[T]) -> str:
+def table_html(table: Table[T], *, fold_all: bool = False) -> str:
+    """The rows left out are folded below, unless there are very many and `fold_all` is not set."""
     parts = [_rows_html(table, table._shown)]
     if footnote := _footnote(table):
         parts.append(markup.note(footnote))
-    if len(table._shown) < len(table) <= _MOST_FOLDED_ROWS:
+    if len(table._shown) < len(table) and (fold_all or len(table) <= _MOST_FOLDED_ROWS):
         parts.append(markup.section(f"All {len(table)} rows", _rows_html(table, table), folded=True))
     return "".join(parts)
 

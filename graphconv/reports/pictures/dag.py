@@ -1,0 +1,224 @@
+"""A plan's DAG: a card for each operation, from the top down, with its nodes in stages across it.
+
+A result leaves its card on the right, runs down a lane, and enters each reader's card on a track under
+the heading. However deep the plan, the picture keeps its width.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from graphconv.reports.description import NodeInfo, OperationInfo, PlanInfo
+from graphconv.reports.measurements import NodeRecord
+from graphconv.reports.pictures.canvas import INK, SMALL, Box, Canvas, Picture, Point, fitted, text_width
+from graphconv.reports.pictures.hovers import node_hover, operation_hover, record_hover, tensor_hover
+from graphconv.reports.pictures.lanes import assign_lanes
+from graphconv.reports.pictures.legends import HEAT, Key, draw_legend, kind_colours
+from graphconv.reports.pictures.stages import Stages, lay_out
+from graphconv.reports.wording import clip, format_loop, format_seconds, format_share, format_tensor, listed
+
+_LEAST_WIDTH = 620
+_PADDING = 16
+_HEADING = 26
+_TRACK = 7
+_LANE = 8
+_GAP = 8
+_PILL = 22
+_LOOP = 18
+
+
+@dataclass(frozen=True)
+class _Card:
+    operation: OperationInfo
+    nodes: Sequence[NodeInfo]
+    stages: Stages
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """The end of an edge between rows, from the right side of the reader's row onwards."""
+
+    tensor: str
+    row: int
+    points: list[Point]
+
+
+def dag_picture(plan: PlanInfo, records: Sequence[NodeRecord] = ()) -> Picture:
+    """With a profile's records, nodes are tinted by time instead of by kind."""
+    return _Drawing(plan, {record.name: record for record in records}).picture()
+
+
+class _Drawing:
+    def __init__(self, plan: PlanInfo, records: Mapping[str, NodeRecord]) -> None:
+        self._plan = plan
+        self._records = records
+        self._longest = max((record.median_seconds for record in records.values()), default=0.0)
+        self._colours = kind_colours(node.kind for node in plan.nodes)
+        self._canvas = Canvas()
+        self._cards = self._lay_out_cards()
+        self._width = max([_LEAST_WIDTH, *(card.stages.width + 2 * _PADDING for card in self._cards)])
+        self._row = 0
+        self._top = 0.0
+        self._sources: dict[str, tuple[int, Point]] = {}
+        self._arrivals: list[_Arrival] = []
+
+    def picture(self) -> Picture:
+        self._top = draw_legend(self._canvas, self._keys(), 0, 0, self._width) + 6
+        for tensor in self._plan.tensors_in("input"):
+            text = f"input {clip(tensor.name, 32)}: {format_tensor(tensor)}"
+            pill = self._draw_pill(text, tensor_hover(tensor))
+            self._sources[tensor.name] = self._row, (pill.right, pill.middle)
+            self._end_row(pill)
+        for card in self._cards:
+            self._draw_card(card)
+        for output in self._plan.outputs:
+            pill = self._draw_pill(f"output {clip(output.name)}", [output.name])
+            self._arrivals.append(_Arrival(output.tensor, self._row, [(pill.right, pill.middle)]))
+            self._end_row(pill)
+        right = self._draw_lanes()
+        return self._canvas.picture("The plan's nodes, by operation", right + 4, self._top)
+
+    def _keys(self) -> list[Key]:
+        keys = [Key("stronger colour: more time", HEAT)] if self._records else []
+        if any(node.step is None for node in self._plan.nodes):
+            keys.append(Key("runs once, before the first run", INK, dashed=True))
+        return [*keys, Key("buffer: shape, type, bytes")]
+
+    def _lay_out_cards(self) -> list[_Card]:
+        nodes_of = collections.defaultdict(list)
+        for node in self._plan.nodes:
+            nodes_of[node.operation].append(node)
+        # One width for each kind, so that alike cards line up.
+        kind_widths: dict[str, float] = collections.defaultdict(float)
+        for node in self._plan.nodes:
+            needed = max(text_width(clip(node.kind, 24)), text_width(self._remark(node), SMALL)) + 12
+            kind_widths[node.kind] = max(kind_widths[node.kind], needed)
+        widths = {node.name: kind_widths[node.kind] for node in self._plan.nodes}
+        return [
+            _Card(
+                operation,
+                nodes_of[operation.name],
+                lay_out(nodes_of[operation.name], self._plan.tensor, widths),
+            )
+            for operation in self._plan.operations
+        ]
+
+    def _remark(self, node: NodeInfo) -> str:
+        if record := self._records.get(node.name):
+            return f"{format_seconds(record.median_seconds)}, {format_share(record.share)}"
+        return "runs once" if node.step is None else f"step {node.step}"
+
+    def _end_row(self, box: Box) -> None:
+        self._row += 1
+        self._top = box.bottom + _GAP
+
+    def _draw_pill(self, text: str, hover: Sequence[str]) -> Box:
+        text = fitted(text, self._width - 24)
+        width = text_width(text) + 20
+        pill = Box(self._width - width, self._top, width, _PILL)
+        self._canvas.rect(pill, fill=0.08, stroke=0.5, radius=_PILL / 2, hover=hover)
+        self._canvas.text(pill.centre, pill.middle, text, anchor="middle")
+        return pill
+
+    def _draw_card(self, card: _Card) -> None:
+        canvas, stages = self._canvas, card.stages
+        incoming = [(name, node) for node in card.nodes for name in node.reads if name in self._sources]
+        # The edge that goes furthest takes the top track, so that none crosses another's drop.
+        incoming.sort(key=lambda pair: (stages.boxes[pair[1].name].left, -stages.boxes[pair[1].name].top))
+        loops = _loops(card.nodes)
+        top = self._top + _HEADING + _TRACK * len(incoming) + 8
+        frame = Box(1, self._top, self._width - 1, top - self._top + stages.height + 3 + _LOOP * len(loops))
+        canvas.rect(frame, fill=0.03, stroke=0.22, radius=6)
+        self._draw_heading(card, frame)
+
+        def moved(point: Point) -> Point:
+            return point[0] + _PADDING, point[1] + top
+
+        boxes = {name: Box(*moved(box[:2]), *box[2:]) for name, box in stages.boxes.items()}
+        for node in card.nodes:
+            self._draw_node(node, boxes[node.name])
+        for tensor, points in stages.edges:
+            canvas.arrow(list(map(moved, points)), dashed=tensor.region != "workspace")
+        for label in stages.labels:
+            x, y = moved(label.at)
+            for line, shift in zip(label.lines, (-8, 8), strict=False):
+                canvas.text(x, y + shift, line, size=SMALL, faint=True, hover=tensor_hover(label.tensor))
+        for index, nodes in enumerate(loops):
+            y = top + stages.height + _LOOP * index + 9
+            self._draw_loop([boxes[node.name] for node in nodes], nodes[0], y)
+
+        drops: collections.Counter[str] = collections.Counter()
+        for track, (name, node) in enumerate(incoming):
+            box, y = boxes[node.name], self._top + _HEADING + _TRACK * track + 2
+            if box.top == top:
+                x = min(box.left + 18 + 12 * drops[node.name], box.right - 4)
+                points = [(x, y), (x, box.top)]
+            else:
+                points = [(box.left - 10, y), (box.left - 10, box.top + 8), (box.left, box.top + 8)]
+            drops[node.name] += 1
+            self._arrivals.append(_Arrival(name, self._row, points))
+        self._sources |= {name: (self._row, moved(point)) for name, point in stages.exits.items()}
+        self._end_row(frame)
+
+    def _draw_heading(self, card: _Card, frame: Box) -> None:
+        operation, middle = card.operation, frame.top + 14
+        name = clip(operation.name, 32)
+        self._canvas.text(_PADDING, middle, name, bold=True, hover=operation_hover(operation))
+        verdict = clip(operation.choice.variant, 32) if operation.choice else ""
+        if timed := [self._records[node.name] for node in card.nodes if node.name in self._records]:
+            seconds, share = sum(r.median_seconds for r in timed), sum(r.share for r in timed)
+            verdict = ", ".join(filter(None, (verdict, format_seconds(seconds), format_share(share))))
+        self._canvas.text(frame.right - 10, middle, verdict, anchor="end")
+        detail = f"{operation.kind} {operation.detail}".strip()
+        if operation.fused:
+            detail += f" (fused: {listed(operation.fused, 2)})"
+        if not card.nodes:
+            detail += " (empty: nothing to run)"
+        left = _PADDING + text_width(name) + 12
+        room = frame.right - 22 - text_width(verdict) - left
+        self._canvas.text(left, middle, fitted(detail, room, SMALL), size=SMALL, faint=True)
+
+    def _draw_node(self, node: NodeInfo, box: Box) -> None:
+        once, hover = node.step is None, node_hover(node, self._plan)
+        colour, fill = self._colours[node.kind], 0.08 if once else 0.25
+        if record := self._records.get(node.name):
+            colour, fill = HEAT, 0.03 + 0.67 * record.median_seconds / (self._longest or 1)
+            hover = record_hover(record) + hover[1:]
+        elif self._records:
+            colour, fill = INK, 0.03
+        self._canvas.rect(box, colour, fill=fill, stroke=0.8, radius=5, dashed=once, hover=hover)
+        self._canvas.text(box.centre, box.middle - 7, clip(node.kind, 24), anchor="middle")
+        self._canvas.text(box.centre, box.middle + 8, self._remark(node), anchor="middle", size=SMALL)
+
+    def _draw_loop(self, boxes: Sequence[Box], first: NodeInfo, y: float) -> None:
+        """A bracket under the nodes that run in turn on each slice."""
+        left, right = min(box.left for box in boxes), max(box.right for box in boxes)
+        text = fitted(f"step {first.step} loops over {format_loop(first)}", self._width / 2 - 30, SMALL)
+        half = text_width(text, SMALL) / 2 + 6
+        centre = (left + right) / 2
+        if half + 6 < centre - left:
+            self._canvas.line([(left, y - 6), (left, y), (centre - half, y)], stroke=0.9)
+            self._canvas.line([(centre + half, y), (right, y), (right, y - 6)], stroke=0.9)
+        else:
+            self._canvas.line([(left, y - 6), (left, y), (right, y), (right, y - 6)], stroke=0.9)
+            centre = right + half if right + 2 * half < self._width else left - half
+        self._canvas.text(centre, y, text, anchor="middle", size=SMALL, bold=True)
+
+    def _draw_lanes(self) -> float:
+        """Returns the right edge of the outermost."""
+        arrivals = [arrival for arrival in self._arrivals if arrival.tensor in self._sources]
+        lanes = assign_lanes({a.tensor: (self._sources[a.tensor][0], a.row) for a in arrivals})
+        for arrival in arrivals:
+            start, x = self._sources[arrival.tensor][1], self._width + 12 + _LANE * lanes[arrival.tensor]
+            points = [start, (x, start[1]), (x, arrival.points[0][1]), *arrival.points]
+            self._canvas.arrow(points, hover=tensor_hover(self._plan.tensor[arrival.tensor]))
+        return self._width + 12 + _LANE * max(lanes.values(), default=0)
+
+
+def _loops(nodes: Sequence[NodeInfo]) -> list[list[NodeInfo]]:
+    """The nodes of each step that has several slices."""
+    steps = collections.defaultdict(list)
+    for node in nodes:
+        if node.step is not None and node.slices > 1:
+            steps[node.step].append(node)
+    return list(steps.values())
