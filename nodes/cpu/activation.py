@@ -3,10 +3,20 @@
 import math
 from typing import Any, NamedTuple
 
+from numba import types
+
 from graphconv.activations import Activation, ActivationKind
-from graphconv.nodes.cpu.compiling import helper
+from graphconv.nodes.cpu.compiling import helper, routine
 from graphconv.nodes.cpu.layout import VECTOR_BYTES
-from graphconv.nodes.cpu.vectors import load, low_bits_as_exponent, multiply_add, splat, store, where_less
+from graphconv.nodes.cpu.vectors import (
+    INTEGER,
+    load,
+    low_bits_as_exponent,
+    multiply_add,
+    splat,
+    store,
+    where_less,
+)
 
 NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU = range(4)
 _KINDS = {
@@ -40,23 +50,6 @@ def activation_code(activation: Activation) -> ActivationCode:
 
 
 @helper
-def activate(code: ActivationCode, start: int, end: int) -> None:
-    """In place, on the vectors between two addresses."""
-    if code.kind == _CLAMP:
-        low, high = splat(code.low), splat(code.high)
-        for address in range(start, end, VECTOR_BYTES):
-            store(address, _clamp(load(address), low, high))
-    elif code.kind == _LEAKY_RELU:
-        for address in range(start, end, VECTOR_BYTES):
-            value = load(address)
-            store(address, where_less(value, splat(0.0), value * splat(code.slope), value))
-    elif code.kind == _SILU:
-        for address in range(start, end, VECTOR_BYTES):
-            value = load(address)
-            store(address, value / (splat(1.0) + _exp(splat(0.0) - value)))
-
-
-@helper
 def add_onto(start: int, end: int, addends: int) -> None:
     for offset in range(0, end - start, VECTOR_BYTES):
         store(start + offset, load(start + offset) + load(addends + offset))
@@ -79,3 +72,20 @@ def _exp(value: Any) -> Any:
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = multiply_add(series, rest, splat(coefficient))
     return series * low_bits_as_exponent(shifted)
+
+
+@routine(types.NamedTuple((INTEGER, *[types.float64] * 3), ActivationCode), INTEGER, INTEGER)
+def activate(code: ActivationCode, start: int, end: int) -> None:
+    """In place, on the vectors between two addresses."""
+    if code.kind == _CLAMP:
+        low, high = splat(code.low), splat(code.high)
+        for address in range(start, end, VECTOR_BYTES):
+            store(address, _clamp(load(address), low, high))
+    elif code.kind == _LEAKY_RELU:
+        for address in range(start, end, VECTOR_BYTES):
+            value = load(address)
+            store(address, where_less(value, splat(0.0), value * splat(code.slope), value))
+    elif code.kind == _SILU:
+        for address in range(start, end, VECTOR_BYTES):
+            value = load(address)
+            store(address, value / (splat(1.0) + _exp(splat(0.0) - value)))

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
-from graphconv.nodes.cpu.compiling import helper, kernel
+from numba import types
+
+from graphconv.nodes.cpu.compiling import kernel, routine
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
+    INTEGER,
     load,
     load_as,
     load_one,
@@ -25,74 +28,47 @@ class Block(NamedTuple):
     column_step: int
 
 
-@helper
+_BLOCK = types.NamedUniTuple(INTEGER, len(Block._fields), Block)
+
+
+@routine(_BLOCK, _BLOCK, INTEGER, INTEGER)
 def copy_block(source: Block, target: Block, rows: int, columns: int) -> None:
     """Where a side does not divide into vectors, its last vector overlaps the one before."""
-    source_size = FLOAT_BYTES if source.dtype == FLOAT32 else 2
-    target_size = FLOAT_BYTES if target.dtype == FLOAT32 else 2
-    if columns >= LANES and source.column_step == source_size and target.column_step == target_size:
-        _copy_rows(source, target, rows, columns)
-    elif (
-        columns >= LANES
-        and rows >= LANES
-        and source.row_step == source_size
-        and target.column_step == target_size
-    ):
-        _transpose(source, target, rows, columns)
+    source_address, source_type, source_row, source_column = source
+    target_address, target_type, target_row, target_column = target
+    source_size = FLOAT_BYTES if source_type == FLOAT32 else 2
+    target_size = FLOAT_BYTES if target_type == FLOAT32 else 2
+    if target_column != target_size and target_row == target_size:
+        rows, columns = columns, rows
+        source_row, source_column = source_column, source_row
+        target_row, target_column = target_column, target_row
+    writes_vectors = columns >= LANES and target_column == target_size
+
+    if writes_vectors and source_column == source_size:
+        for row in range(rows):
+            read, write = source_address + row * source_row, target_address + row * target_row
+            if source_type == FLOAT32 and target_type == FLOAT32:
+                for start in range(0, columns, LANES):
+                    offset = min(start, columns - LANES) * FLOAT_BYTES
+                    store(write + offset, load(read + offset))
+            else:
+                for start in range(0, columns, LANES):
+                    column = min(start, columns - LANES)
+                    value = load_as(read + column * source_size, source_type)
+                    store_as(write + column * target_size, target_type, value)
+    elif writes_vectors and source_row == source_size and rows >= LANES:
+        for column_start in range(0, columns, LANES):
+            column = min(column_start, columns - LANES)
+            for row_start in range(0, rows, LANES):
+                row = min(row_start, rows - LANES)
+                read = source_address + row * source_row + column * source_column
+                write = target_address + row * target_row + column * target_column
+                transpose_square(read, source_type, source_column, write, target_type, target_row)
     else:
         for row in range(rows):
             for column in range(columns):
-                value = load_one(
-                    source.address + row * source.row_step + column * source.column_step, source.dtype
-                )
-                store_one(
-                    target.address + row * target.row_step + column * target.column_step, target.dtype, value
-                )
-
-
-@helper
-def _copy_rows(source: Block, target: Block, rows: int, columns: int) -> None:
-    last = columns - LANES
-    for row in range(rows):
-        source_row, target_row = (
-            source.address + row * source.row_step,
-            target.address + row * target.row_step,
-        )
-        if source.dtype == FLOAT32 and target.dtype == FLOAT32:
-            for start in range(0, columns, LANES):
-                offset = min(start, last) * FLOAT_BYTES
-                store(target_row + offset, load(source_row + offset))
-        else:
-            for start in range(0, columns, LANES):
-                column = min(start, last)
-                value = load_as(source_row + column * source.column_step, source.dtype)
-                store_as(target_row + column * target.column_step, target.dtype, value)
-
-
-@helper
-def _transpose(source: Block, target: Block, rows: int, columns: int) -> None:
-    for column_start in range(0, columns, LANES):
-        column = min(column_start, columns - LANES)
-        for row_start in range(0, rows, LANES):
-            row = min(row_start, rows - LANES)
-            transpose_square(
-                source.address + row * source.row_step + column * source.column_step,
-                source.dtype,
-                source.column_step,
-                target.address + row * target.row_step + column * target.column_step,
-                target.dtype,
-                target.row_step,
-            )
-
-
-@helper
-def copy_pixels(source: Block, target: Block, pixels: int, channels: int) -> None:
-    """Rows are pixels and columns channels. The copy runs along whichever lies closer in the target."""
-    if target.row_step < target.column_step:
-        source = Block(source.address, source.dtype, source.column_step, source.row_step)
-        target = Block(target.address, target.dtype, target.column_step, target.row_step)
-        pixels, channels = channels, pixels
-    copy_block(source, target, pixels, channels)
+                value = load_one(source_address + row * source_row + column * source_column, source_type)
+                store_one(target_address + row * target_row + column * target_column, target_type, value)
 
 
 @kernel

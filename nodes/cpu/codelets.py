@@ -1,6 +1,6 @@
 """Straight-line code for each one-axis Winograd matrix, generated from its exact entries.
 
-A kernel holds every matrix of its role and picks one by number, so no tile size needs a compile of its own.
+One routine holds every matrix and picks one by number, so no tile size needs a compile of its own.
 Zeros cost nothing, and the points ±p share their even and odd sums, which halves the work.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from graphconv.nodes.cpu.compiling import helper, primitive
+from graphconv.nodes.cpu.compiling import primitive, routine
 from graphconv.nodes.cpu.conversions import constant_like
 from graphconv.nodes.cpu.layout import VECTOR_BYTES
 from graphconv.nodes.cpu.vectors import (
@@ -31,17 +31,20 @@ _Line = Sequence[Fraction]
 
 
 @functools.cache
-def _matrices(role: str) -> tuple[Matrix, ...]:
+def _matrix_numbers() -> dict[Matrix, int]:
     shapes = [(1, 1)] + [
         (outputs, size + 1 - outputs)
         for size in range(3, LARGEST_TRANSFORM + 1)
         for outputs in range(2, size)
     ]
-    return tuple(dict.fromkeys(getattr(transform(*shape), role) for shape in shapes))
+    matrices = (
+        getattr(transform(*shape), role) for role in ("input", "filter", "output") for shape in shapes
+    )
+    return {matrix: number for number, matrix in enumerate(dict.fromkeys(matrices))}
 
 
 def codelet_number(role: str, axis: Transform) -> int:
-    return _matrices(role).index(getattr(axis, role))
+    return _matrix_numbers()[getattr(axis, role)]
 
 
 def _mirrored_pairs(lines: Sequence[_Line]) -> Iterator[tuple[int, int]]:
@@ -89,53 +92,40 @@ def _emit_product(builder: Any, matrix: Matrix, values: list[Any]) -> list[Any]:
     ]
 
 
-def _applier(role: str) -> Callable[..., None]:
-    @primitive(types.void, *[INTEGER] * 6)
-    def apply_to_line(
-        builder: Any, number: Any, source: Any, source_step: Any, target: Any, target_step: Any, vectors: Any
-    ) -> None:
-        def case(matrix: Matrix, offset: Any) -> None:
-            sources = emit_addresses(builder, builder.add(source, offset), source_step, len(matrix[0]))
-            targets = emit_addresses(builder, builder.add(target, offset), target_step, len(matrix))
-            results = _emit_product(builder, matrix, [emit_load(builder, address) for address in sources])
-            for address, result in zip(targets, results, strict=True):
-                emit_store(builder, address, result)
+@primitive(types.void, *[INTEGER] * 6)
+def _apply_to_vector(
+    builder: Any, number: Any, source: Any, source_step: Any, target: Any, target_step: Any, offset: Any
+) -> None:
+    sources = emit_addresses(builder, builder.add(source, offset), source_step, LARGEST_TRANSFORM)
+    targets = emit_addresses(builder, builder.add(target, offset), target_step, LARGEST_TRANSFORM)
 
-        with cgutils.for_range(builder, vectors) as loop:
-            offset = builder.mul(loop.index, loop.index.type(VECTOR_BYTES))
-            emit_switch(
-                builder, number, [functools.partial(case, matrix, offset) for matrix in _matrices(role)]
+    def case(matrix: Matrix) -> None:
+        values = [emit_load(builder, address) for address in sources[: len(matrix[0])]]
+        for address, result in zip(targets, _emit_product(builder, matrix, values), strict=False):
+            emit_store(builder, address, result)
+
+    emit_switch(builder, number, [functools.partial(case, matrix) for matrix in _matrix_numbers()])
+
+
+@routine(*[INTEGER] * 9)
+def apply_matrix(
+    number: int,
+    source: int,
+    source_step: int,
+    target: int,
+    target_step: int,
+    vectors: int,
+    lines: int,
+    source_line_step: int,
+    target_line_step: int,
+) -> None:
+    """target[row] = Σ matrix[row, column] · source[column], each a run of `vectors`, on each of `lines`.
+
+    All of a vector's sources are read before its targets are written, so the two may be the same.
+    """
+    for line in range(lines):
+        source_line, target_line = source + line * source_line_step, target + line * target_line_step
+        for vector in range(vectors):
+            _apply_to_vector(
+                number, source_line, source_step, target_line, target_step, vector * VECTOR_BYTES
             )
-
-    @helper
-    def apply(
-        number: int,
-        source: int,
-        source_step: int,
-        target: int,
-        target_step: int,
-        vectors: int,
-        lines: int,
-        source_line_step: int,
-        target_line_step: int,
-    ) -> None:
-        """target[row] = Σ matrix[row, column] · source[column], each a run of `vectors`, on each of `lines`.
-
-        All of a vector's sources are read before its targets are written, so the two may be the same.
-        """
-        for line in range(lines):
-            apply_to_line(
-                number,
-                source + line * source_line_step,
-                source_step,
-                target + line * target_line_step,
-                target_step,
-                vectors,
-            )
-
-    return apply
-
-
-apply_input_matrix = _applier("input")
-apply_filter_matrix = _applier("filter")
-apply_output_matrix = _applier("output")

@@ -4,12 +4,15 @@ Kernels take addresses, byte strides and type codes as plain integers, so each h
 whatever the shapes, types and flags of the arrays.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding
 import numba
+from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
@@ -29,26 +32,50 @@ def _source_digest() -> str:
 
 _DIGEST = _source_digest()
 
+# Kernels hold only their addresses, which would not keep the code alive.
+_ROUTINES: list[Any] = []
+
+
+def _compile_cached(decorator: Callable[..., Any], function: Function, **options: Any) -> Any:
+    # Numba names the cache's files after the function.
+    function.__qualname__ += f"_{_DIGEST}"
+    try:
+        return decorator(cache=True, **options, **_OPTIONS)(function)
+    except RuntimeError:
+        # No folder can be written to, so each process compiles for itself.
+        return decorator(**options, **_OPTIONS)(function)
+
 
 def kernel(function: Function) -> Function:
     """A function that Python calls. It releases the GIL, and is cached on disk."""
-    # Numba names the cache's files after the function.
-    function.__qualname__ += f"_{_DIGEST}"
-    options = {"nogil": True, "no_cfunc_wrapper": True, **_OPTIONS}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:
-        # No folder can be written to, so each process compiles for itself.
-        return cast(Function, numba.njit(**options)(function))
+    return cast(Function, _compile_cached(numba.njit, function, nogil=True, no_cfunc_wrapper=True))
+
+
+def routine(*parameters: Any) -> Callable[[Function], Function]:
+    """A large function that kernels call by name. A helper would be optimised anew inside each caller."""
+
+    def decorate(function: Function) -> Function:
+        compiled = _compile_cached(functools.partial(numba.cfunc, numba.types.void(*parameters)), function)
+        name = f"graphconv_{function.__qualname__}"
+        _ROUTINES.append(compiled)
+        llvmlite.binding.add_symbol(name, compiled.address)
+
+        def emit_call(builder: Any, *arguments: Any) -> None:
+            prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+            builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), arguments)
+
+        return cast(Function, primitive(numba.types.void, *parameters)(emit_call))
+
+    return decorate
 
 
 def helper(function: Function) -> Function:
-    """A function that kernels call."""
+    """A small function that kernels call."""
     return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make `emit(builder, *arguments)`, which writes LLVM IR, a function that kernels call without the builder."""
+    """`emit(builder, *arguments)` writes LLVM IR. Kernels call it without the builder."""
 
     def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

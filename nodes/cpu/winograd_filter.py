@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.cpu import layout
-from graphconv.nodes.cpu.blocks import Block, copy_pixels
-from graphconv.nodes.cpu.codelets import apply_filter_matrix
+from graphconv.nodes.cpu.blocks import Block, copy_block
+from graphconv.nodes.cpu.codelets import apply_matrix
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.scaling import finite_magnitude, scale_exponent, store_operand
@@ -68,7 +68,7 @@ def _transform(job: _Transform, w: int, u: int, scratch: int, start: int, count:
         for channel in range(job.channels):
             pixel = _fill_strip(job, w + row * job.w.outer + channel * job.w.channel, scratch, filters)
             target = Block(u + _offset_in_u(job, row, channel), FLOAT32, job.u_steps[0], job.u_steps[2])
-            copy_pixels(Block(scratch, FLOAT32, pixel, FLOAT_BYTES), target, positions, filters)
+            copy_block(Block(scratch, FLOAT32, pixel, FLOAT_BYTES), target, positions, filters)
         row += filters
 
 
@@ -118,16 +118,16 @@ def _fill_strip(job: _Transform, w: int, strip: int, filters: int) -> int:
     for line in range(planes * lines * taps // run):
         source = w + line // lines * job.w.depth + line % lines * job.w.height
         target = Block(gathered + line * taps * pixel, FLOAT32, pixel, FLOAT_BYTES)
-        copy_pixels(Block(source, job.w.dtype, job.w.width, job.w.outer), target, run, filters)
+        copy_block(Block(source, job.w.dtype, job.w.width, job.w.outer), target, run, filters)
     for index in range(planes):
         source = gathered + index * lines * taps * pixel
-        apply_filter_matrix(
+        apply_matrix(
             width.codelet, source, pixel, strip + index * plane, pixel, vectors, lines, taps * pixel, row
         )
     if height.size > 1:
-        apply_filter_matrix(height.codelet, strip, row, strip, row, row // VECTOR_BYTES, planes, plane, plane)
+        apply_matrix(height.codelet, strip, row, strip, row, row // VECTOR_BYTES, planes, plane, plane)
     if depth.size > 1:
-        apply_filter_matrix(depth.codelet, strip, plane, strip, plane, plane // VECTOR_BYTES, 1, 0, 0)
+        apply_matrix(depth.codelet, strip, plane, strip, plane, plane // VECTOR_BYTES, 1, 0, 0)
     return pixel
 
 

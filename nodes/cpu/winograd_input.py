@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.cpu import layout
-from graphconv.nodes.cpu.blocks import Block, copy_pixels
-from graphconv.nodes.cpu.codelets import apply_input_matrix
+from graphconv.nodes.cpu.blocks import Block, copy_block
+from graphconv.nodes.cpu.codelets import apply_matrix
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.scaling import HALF_BYTES, scale_exponent, store_operand
@@ -100,15 +100,13 @@ def _transform(job: _Transform, x: int, v: int, scratch: int, start: int, count:
             _gather(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
             # Neighbouring tiles overlap, so these two passes serve several at once.
             if depth.size > 1:
-                apply_input_matrix(
-                    depth.codelet, scratch, plane, scratch, plane, plane // VECTOR_BYTES, 1, 0, 0
-                )
+                apply_matrix(depth.codelet, scratch, plane, scratch, plane, plane // VECTOR_BYTES, 1, 0, 0)
             if height.size > 1:
-                apply_input_matrix(
+                apply_matrix(
                     height.codelet, scratch, row, scratch, row, pixels * vectors, depth.size, plane, plane
                 )
             for index in range(strip.tiles):
-                apply_input_matrix(
+                apply_matrix(
                     width.codelet,
                     scratch + index * width.outputs * pixel,
                     pixel,
@@ -138,7 +136,7 @@ def _gather(job: _Transform, strip: Strip, x: int, target: int, pixels: int, cha
             _clear(row, row + first * pixel)
             _clear(row + filled * pixel, row + pixels * pixel)
             address = origin + z * job.x.depth + y * job.x.height
-            copy_pixels(
+            copy_block(
                 Block(address, job.x.dtype, width.dilation * job.x.width, job.x.channel),
                 Block(row + first * pixel, FLOAT32, pixel, FLOAT_BYTES),
                 filled - first,

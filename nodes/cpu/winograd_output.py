@@ -6,8 +6,8 @@ from typing import NamedTuple
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.cpu import layout
 from graphconv.nodes.cpu.activation import ActivationCode, activate, activation_code, add_onto
-from graphconv.nodes.cpu.blocks import Block, copy_pixels
-from graphconv.nodes.cpu.codelets import apply_output_matrix
+from graphconv.nodes.cpu.blocks import Block, copy_block
+from graphconv.nodes.cpu.codelets import apply_matrix
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.strips import (
@@ -108,7 +108,7 @@ def _transform(
             row = strip.tiles * tile_row
             plane = height.size * row
             for index in range(strip.tiles):
-                apply_output_matrix(
+                apply_matrix(
                     width.codelet,
                     m + (tile - start + index * width.dilation) * job.tile_step + channel * FLOAT_BYTES,
                     job.position_step,
@@ -120,15 +120,15 @@ def _transform(
                     row,
                 )
             if height.size > 1:
-                apply_output_matrix(
+                apply_matrix(
                     height.codelet, scratch, row, scratch, row, row // VECTOR_BYTES, depth.size, plane, plane
                 )
             if depth.size > 1:
                 vectors_in_plane = height.outputs * row // VECTOR_BYTES
-                apply_output_matrix(depth.codelet, scratch, plane, scratch, plane, vectors_in_plane, 1, 0, 0)
+                apply_matrix(depth.codelet, scratch, plane, scratch, plane, vectors_in_plane, 1, 0, 0)
             if bias:
                 source = Block(bias + channel * job.bias_step, job.bias_dtype, 0, job.bias_step)
-                copy_pixels(source, Block(biases, FLOAT32, VECTOR_BYTES, FLOAT_BYTES), 1, channels)
+                copy_block(source, Block(biases, FLOAT32, VECTOR_BYTES, FLOAT_BYTES), 1, channels)
             _scatter(job, strip, scratch, y, biases if bias else 0, residual, channel, channels)
 
 
@@ -166,11 +166,11 @@ def _scatter(
             activate(job.after_bias, row, end)
             if residual:
                 addends = _row_of(residual, job.residual, place, channel, width.dilation)
-                copy_pixels(addends, Block(residual_row, FLOAT32, pixel, FLOAT_BYTES), pixels, channels)
+                copy_block(addends, Block(residual_row, FLOAT32, pixel, FLOAT_BYTES), pixels, channels)
                 add_onto(row, end, residual_row)
             activate(job.after_residual, row, end)
             target = _row_of(y, job.y, place, channel, width.dilation)
-            copy_pixels(Block(row, FLOAT32, pixel, FLOAT_BYTES), target, pixels, channels)
+            copy_block(Block(row, FLOAT32, pixel, FLOAT_BYTES), target, pixels, channels)
 
 
 @helper
