@@ -7,18 +7,23 @@ BIN := $(VENV)/bin
 GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
 CUDA := $(if $(GPU),$(VENV)/.has-cuda)
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks
 
 demo: $(VENV)/.has-base $(CUDA)
 	$(BIN)/python -m graphconv.demo
 
-test: $(VENV)/.has-test $(CUDA)
+test: $(VENV)/.has-test $(VENV)/.has-notebooks $(CUDA)
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Runs the notebooks and stores their outputs in them.
+notebooks: $(VENV)/.has-notebooks $(CUDA)
+	$(BIN)/python -m nbconvert --to notebook --execute --inplace \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
