@@ -65,7 +65,7 @@ def test_plan_prints_what_the_library_plans(run):
     ("flags", "shape"),
     [
         (f"{CONV} --padding same", [2, 16, 12, 12]),
-        (f"{CONV} --padding 1,2", [2, 16, 12, 14]),
+        (f"{CONV} --padding '(1, 2)'", [2, 16, 12, 14]),
         (f"{CONV} --padding 0:1,2:3", [2, 16, 11, 15]),
         (f"{CONV} --dilation 2,1", [2, 16, 8, 10]),
         ("--x 2x16x12 --w '(8, 4, 3)' --groups 4", [2, 8, 10]),
@@ -134,7 +134,7 @@ def test_a_record_that_fails_is_reported_and_the_rest_go_on(run, data):
         ("plan", 2, "give a problem file, or both --x and --w (see `graphconv plan --help`)"),
         ("plan --x 2,16,a --w 1", 2, "'2,16,a' must be whole numbers"),
         ("plan --x 2,8,12,12 --w 16,16,3,3", 2, "has 8 channels"),
-        (f"plan {CONV} --padding 1:", 2, "'1:' must be like"),
+        (f"plan {CONV} --padding 1:", 2, "'1:' must be a number"),
         (f"plan {CONV} --name stem", 2, "no file is given"),
         ("plan layers.json --padding 0", 2, "--padding does not go with a file"),
         ("plan layers.json --dev=cpu", 2, "unrecognized arguments: --dev"),

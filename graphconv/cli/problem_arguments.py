@@ -12,6 +12,9 @@ from graphconv.problem_files import ProblemRecord, parse_record, read_problems, 
 # Each is a record's key, and a flag of the same name.
 _RECORD_FLAGS = ("x", "w", "padding", "stride", "dilation", "groups")
 
+_BRACKETS = "()[] "
+_PADDING_FORMS = "a number, one per axis (1,2), before:after per axis (0:1,0:1), same or valid"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     file = parser.add_argument_group("convolutions from a file")
@@ -22,12 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("or one convolution by flags")
     flags.add_argument("--x", type=_numbers, metavar="N,C,H,W", help="the input's shape, 1 to 3 spatial axes")
     flags.add_argument("--w", type=_numbers, metavar="K,C,R,S", help="the weight's shape; its C is per group")
-    flags.add_argument(
-        "--padding",
-        type=_padding,
-        metavar="P",
-        help="1, per axis 1,2, before:after per axis 0:1,0:1, same or valid (default: 0)",
-    )
+    flags.add_argument("--padding", type=_padding, metavar="P", help=f"{_PADDING_FORMS} (default: 0)")
     flags.add_argument(
         "--stride", type=_numbers, metavar="S", help="one number, or one per axis (default: 1)"
     )
@@ -80,7 +78,7 @@ def _selected(records: Sequence[ProblemRecord], arguments: argparse.Namespace) -
 def _numbers(text: str) -> list[int]:
     """Also reads 8x64x56x56, and a shape as Python prints it."""
     try:
-        return [int(part) for part in re.split("[,x×]", text.strip("()[] "))]
+        return [int(part) for part in re.split("[,x×]", text.strip(_BRACKETS))]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} must be whole numbers joined by commas") from None
 
@@ -88,9 +86,8 @@ def _numbers(text: str) -> list[int]:
 def _padding(text: str) -> str | list[int | list[int]]:
     if text.isalpha():
         return text
+    axes = text.strip(_BRACKETS).split(",")
     try:
-        return [
-            [int(side) for side in axis.split(":")] if ":" in axis else int(axis) for axis in text.split(",")
-        ]
+        return [[int(side) for side in axis.split(":")] if ":" in axis else int(axis) for axis in axes]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} must be like 1, 1,2, 0:1,0:1 or same") from None
+        raise argparse.ArgumentTypeError(f"{text!r} must be {_PADDING_FORMS}") from None
