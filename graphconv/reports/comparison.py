@@ -45,8 +45,8 @@ class Comparison:
         self._second = second
 
     def __repr__(self) -> str:
-        tables = (self._totals(), self._operations(), self._nodes())
-        return "\n\n".join([self._headline(), *("\n".join(table_lines(table)) for table in tables)])
+        tables = (table_lines(self._totals()), table_lines(self._operations()), table_lines(self._nodes()))
+        return "\n\n".join([self._headline(), *("\n".join(lines) for lines in tables)])
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         timelines = timeline_picture({"A": self._first, "B": self._second})

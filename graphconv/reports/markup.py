@@ -7,6 +7,7 @@ from graphconv.reports.wording import cells, escape, visible
 Facts = Sequence[tuple[str, str]]
 
 # Every rule is under .gcv-report, and is the same in every output, so outputs cannot disturb each other.
+# JupyterLab's own rule, which aligns every cell to the right, yields only to !important.
 _STYLE = """
 .gcv-report{font:13px/1.45 system-ui,sans-serif;max-width:1080px;text-align:left}
 .gcv-report .gcv-title{font-size:16px;margin:4px 0 8px;overflow-wrap:anywhere}
@@ -17,9 +18,9 @@ _STYLE = """
 .gcv-report table{border-collapse:collapse;border:0;color:inherit;font-size:12px;margin:0;table-layout:auto}
 .gcv-report table tbody tr:nth-child(n){background:none}
 .gcv-report table thead{border:0}
-.gcv-report table :is(th,td){border:0;border-bottom:1px solid #8884;padding:3px 7px;text-align:left;
-vertical-align:top;font-variant-numeric:tabular-nums;max-width:none}
-.gcv-report table [align=right]{text-align:right}
+.gcv-report table :is(th,td){border:0;border-bottom:1px solid #8884;padding:3px 7px;
+text-align:left!important;vertical-align:top;font-variant-numeric:tabular-nums;max-width:none}
+.gcv-report table :is(th,td)[align=right]{text-align:right!important}
 .gcv-report table td[align=right]{white-space:nowrap}
 .gcv-report table tbody tr.gcv-good{background:#2da44e2e}
 .gcv-report table tbody tr.gcv-bad{background:#e5484d40}

@@ -5,7 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from graphconv.reports.measurements import Measurements, seconds_by
 from graphconv.reports.pictures.axes import draw_bottom_axis, time_ticks
-from graphconv.reports.pictures.canvas import SMALL, WIDTH, Box, Canvas, Picture, fitted, text_picture
+from graphconv.reports.pictures.canvas import (
+    SMALL,
+    WIDTH,
+    Box,
+    Canvas,
+    Picture,
+    fitted,
+    text_picture,
+    text_width,
+)
 from graphconv.reports.pictures.hovers import record_hover
 from graphconv.reports.pictures.legends import Key, draw_legend, kind_colours, kind_keys
 from graphconv.reports.wording import clip, format_seconds, format_share
@@ -47,7 +56,7 @@ def _draw_track(
         band = Box(x, track.top + 2, seconds * scale, 18)
         hover = [name, f"{format_seconds(seconds)}, {format_share(share)} of the time"]
         canvas.rect(band, fill=0.06 if index % 2 else 0.14, hover=hover)
-        _draw_lines(canvas, band, [name])
+        _draw_lines(canvas, band, [fitted(clip(name), band.width - 6, SMALL)])
         for record in records:
             box = Box(x, track.top + 22, record.median_seconds * scale, 34)
             canvas.rect(box, colours[record.kind], fill=0.45, stroke=0.6, hover=record_hover(record))
@@ -67,7 +76,7 @@ def _draw_track(
 
 
 def _draw_lines(canvas: Canvas, box: Box, lines: Sequence[str]) -> None:
-    lines = [found for line in lines if (found := fitted(clip(line), box.width - 6, SMALL))]
+    lines = [line for line in lines if text_width(line, SMALL) <= box.width - 6]
     for index, line in enumerate(lines):
         canvas.text(
             box.centre, box.middle + 14 * index - 7 * (len(lines) - 1), line, anchor="middle", size=SMALL
