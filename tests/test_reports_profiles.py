@@ -85,6 +85,7 @@ def test_profiles_with_different_nodes_compare(profile):
     other = samples.made_up_profile(gcv.plan(g, device="h100"), {"gate.elementwise": (3e-3,)}, (3.5e-3,))
     lines = [" ".join(line.split()) for line in str(profile.compare(other)).splitlines()]
     assert lines[0] == "B is 2.00 times as fast as A"
+    assert "elementwise 8.00 ms 3.00 ms -5.00 ms 0.38" in lines
     assert lines[-2:] == [
         "gate.elementwise 2.00 ms 3.00 ms +1.00 ms 1.50",
         "sum.elementwise 6.00 ms - -6.00 ms -",

@@ -45,7 +45,8 @@ class Comparison:
         self._second = second
 
     def __repr__(self) -> str:
-        tables = (table_lines(self._totals()), table_lines(self._operations()), table_lines(self._nodes()))
+        paired = (self._kinds(), self._operations(), self._nodes())
+        tables = (table_lines(self._totals()), *map(table_lines, paired))
         return "\n\n".join([self._headline(), *("\n".join(lines) for lines in tables)])
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
@@ -54,6 +55,7 @@ class Comparison:
             markup.title(self._headline()),
             table_html(self._totals()),
             markup.section("Timelines", notebook_figure(timelines)),
+            markup.section("Kinds of node", table_html(self._kinds())),
             markup.section("Operations", table_html(self._operations())),
             markup.section("Nodes", table_html(self._nodes())),
         ]
@@ -82,6 +84,9 @@ class Comparison:
         ]
         rows = [(label, measure(self._first), measure(self._second)) for label, measure in measures.items()]
         return Table(rows, columns)
+
+    def _kinds(self) -> Table[_Pair]:
+        return self._paired("kind", lambda record: record.kind, [])
 
     def _operations(self) -> Table[_Pair]:
         first, second = (
