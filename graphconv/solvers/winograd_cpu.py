@@ -9,32 +9,87 @@ from dataclasses import replace
 
 from graphconv.devices import Device
 from graphconv.dtypes import DType
+from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.cpu import layout
 from graphconv.nodes.range_scan import parts_per_sample
 from graphconv.sizes import ceil_div, round_up
+from graphconv.solvers import cpu_cost
 from graphconv.solvers.base import Site
 from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
-KNOBS: dict[str, int] = {}
+# The BLAS repacks U for every slice. Beyond this many tiles in a slice, that is a few percent of the GEMM.
+_AMPLE_ROWS = 256
+
+# A thread is woken only for several times as much work as waking it takes.
+_LEAST_SECONDS_PER_THREAD = 3 * cpu_cost.WAKE_SECONDS
 
 
 def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
-    workers = min(device.processors, in_flight, tiling.tiles)
-    most_rows = KNOBS.get("rows", 128) if in_flight >= tiling.tiles else min(128, in_flight // workers)
-    rows = ceil_div(tiling.tiles, round_up(ceil_div(tiling.tiles, most_rows), workers))
-    apart = KNOBS.get("apart")
-    if apart:
-        nodes = _nodes(site, tiling, domain, device, rows=tiling.tiles, copies=1, workers=workers)
-        stages = (nodes.input, replace(nodes.gemm, by_matrix=True), nodes.output)
-        steps = [Step.whole(stage, workers) for stage in stages]
-    else:
-        nodes = _nodes(site, tiling, domain, device, rows=rows, copies=workers, workers=workers)
-        steps = [Step((nodes.input, nodes.gemm, nodes.output), rows, workers)]
-    return [Step.whole(node, workers) for node in (nodes.filter, nodes.scan) if node is not None] + steps
+    threads = _useful_threads(site, tiling, device)
+    rows = _preferred_rows(site, tiling, device)
+    if in_flight < tiling.tiles:
+        threads = min(threads, in_flight)
+        return _in_slices(site, tiling, domain, device, threads, min(rows, in_flight // threads))
+    if threads > 1 and tiling.tiles < threads * _AMPLE_ROWS and not domain.is_scaled:
+        # A trial must not use up the buffers' names.
+        trial = replace(site, names=UniqueNames())
+        apart = _seconds(_apart(trial, tiling, domain, device, threads), device)
+        if apart < _seconds(_in_slices(trial, tiling, domain, device, threads, rows), device):
+            return _apart(site, tiling, domain, device, threads)
+    return _in_slices(site, tiling, domain, device, threads, rows)
+
+
+def _useful_threads(site: Site, tiling: Tiling, device: Device) -> int:
+    problem = site.problem
+    seconds = cpu_cost.rough_seconds(
+        device,
+        rows=tiling.tiles,
+        matrices=tiling.positions * problem.groups,
+        depth=problem.group_in_channels,
+        columns=problem.group_out_channels,
+    )
+    return max(1, min(device.processors, int(seconds / _LEAST_SECONDS_PER_THREAD)))
+
+
+def _preferred_rows(site: Site, tiling: Tiling, device: Device) -> int:
+    """As many tiles as a thread's cache holds of V and M; or more, until they outweigh U twice over."""
+    problem = site.problem
+    depth, columns = problem.group_in_channels, problem.group_out_channels
+    row_length = round_up(problem.x.shape[1], layout.LANES) + round_up(problem.y.shape[1], layout.LANES)
+    cached = device.cache_bytes // (tiling.positions * row_length * layout.FLOAT_BYTES)
+    return max(1, cached, min(_AMPLE_ROWS, 2 * depth * columns // (depth + columns)))
+
+
+def _in_slices(
+    site: Site, tiling: Tiling, domain: Domain, device: Device, threads: int, most_rows: int
+) -> list[Step]:
+    # Equal slices, and as many for each thread.
+    rows = ceil_div(tiling.tiles, round_up(ceil_div(tiling.tiles, most_rows), threads))
+    copies = min(threads, tiling.tiles)
+    nodes = _nodes(site, tiling, domain, device, rows=rows, copies=copies, workers=threads)
+    workers = min(copies, ceil_div(tiling.tiles, rows))
+    return [*_preparation(nodes, threads), Step((nodes.input, nodes.gemm, nodes.output), rows, workers)]
+
+
+def _apart(site: Site, tiling: Tiling, domain: Domain, device: Device, threads: int) -> list[Step]:
+    nodes = _nodes(site, tiling, domain, device, rows=tiling.tiles, copies=1, workers=threads)
+    stages = (nodes.input, replace(nodes.gemm, by_matrix=True), nodes.output)
+    return [*_preparation(nodes, threads), *(Step.whole(stage, threads) for stage in stages)]
+
+
+def _preparation(nodes: WinogradNodes, threads: int) -> list[Step]:
+    # A share of less than a vector of filters would be copied value by value.
+    filter_threads = max(1, min(threads, nodes.filter.extent // layout.LANES))
+    scans = [] if nodes.scan is None else [Step.whole(nodes.scan, threads)]
+    return [Step.whole(nodes.filter, filter_threads), *scans]
+
+
+def _seconds(steps: list[Step], device: Device) -> float:
+    return sum(cpu_cost.step_seconds(step, device) for step in steps)
 
 
 def _nodes(
@@ -60,18 +115,19 @@ def _nodes(
         return site.new_buffer(f"{role}_scratch", TensorSpec.dense((size,), DType.UINT8), workers)
 
     filter_bytes = layout.filter_strip_shape(tiling, problem.group_out_channels).nbytes
-    input_bytes = layout.strip_shape(tiling, problem.x).nbytes
-    output_bytes = layout.output_strip_bytes(tiling, problem.y)
+    input_bytes = layout.strip_shape(tiling, problem.x, rows).nbytes
+    output_bytes = layout.output_strip_bytes(tiling, problem.y, rows)
     gemm_scratch = None
     if domain.is_scaled:
         input_bytes += layout.padded_bytes(layout.staging(v.spec, domain.parts))
         output_bytes += layout.padded_bytes(layout.staging(m.spec))
         widened = layout.widened_shapes(problem.groups, rows, nodes.gemm.depth, nodes.gemm.columns)
         gemm_scratch = scratch("gemm", layout.FLOAT_BYTES * sum(map(math.prod, widened)))
+    strips = scratch("transform", max(input_bytes, output_bytes))
     return WinogradNodes(
         scan=nodes.scan,
         filter=replace(nodes.filter, scratch=scratch("filter", filter_bytes)),
-        input=replace(nodes.input, v=v, scratch=scratch("input", input_bytes)),
+        input=replace(nodes.input, v=v, scratch=strips),
         gemm=replace(nodes.gemm, v=v, m=m, scratch=gemm_scratch),
-        output=replace(nodes.output, m=m, scratch=scratch("output", output_bytes)),
+        output=replace(nodes.output, m=m, scratch=strips),
     )

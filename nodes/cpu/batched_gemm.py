@@ -36,7 +36,7 @@ def run(node: BatchedGemm, memory: Memory, span: Span) -> None:
 def _multiply(node: BatchedGemm, memory: Memory, v: NDArray[Any], u: NDArray[Any], m: NDArray[Any]) -> None:
     if node.u.spec.dtype is DType.FLOAT32:
         assert node.factor == 1, "the fp32 domain is not scaled"
-        np.matmul(v, u, out=m)
+        _product(v, u, m)
         return
     assert node.scratch is not None, "halves are widened in the GEMM's scratch"
     _, groups, rows, depth = v.shape
@@ -49,9 +49,17 @@ def _multiply(node: BatchedGemm, memory: Memory, v: NDArray[Any], u: NDArray[Any
     for position in range(len(v)):
         _convert(v[position].swapaxes(0, 1), left)
         _convert(u[position], right)
-        np.matmul(left.swapaxes(0, 1), right, out=product.swapaxes(0, 1))
+        _product(left.swapaxes(0, 1), right, product.swapaxes(0, 1))
         product *= node.factor
         _convert(product, m[position].swapaxes(0, 1))
+
+
+def _product(left: NDArray[Any], right: NDArray[Any], product: NDArray[Any]) -> None:
+    if left.shape[-1] == 1:
+        # Depthwise: nothing is summed, and a broadcast runs along the groups, which lie side by side.
+        np.multiply(left, right, out=product)
+    else:
+        np.matmul(left, right, out=product)
 
 
 def _convert(source: NDArray[Any], target: NDArray[Any]) -> None:

@@ -5,12 +5,11 @@ Zeros cost nothing, and the points ±p share their even and odd sums, which halv
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 
 from graphconv.nodes.cpu.compiling import primitive, routine
 from graphconv.nodes.cpu.conversions import constant_like

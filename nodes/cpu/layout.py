@@ -1,7 +1,7 @@
 """How the CPU's transforms want memory laid out. Planning imports this, so it must not import Numba.
 
 A transform works on a strip at a time: a few neighbouring tiles by a block of channels, held as fp32
-in the node's scratch with the channels innermost, and small enough for the first-level cache.
+in the node's scratch with the channels innermost.
 """
 
 import math
@@ -16,11 +16,14 @@ from graphconv.winograd.tiling import Tiling
 LANES = 8
 FLOAT_BYTES = 4
 VECTOR_BYTES = LANES * FLOAT_BYTES
+CACHE_LINE = 64
 
-_STRIP_BYTES = 28 << 10
-# Channels-last memory is read fastest in long runs of channels, and channels-first in long rows.
-_CHANNELS_LAST_BLOCK = 64
-_CHANNELS_FIRST_BLOCK = 16
+# A strip's most channels and bytes. The hardware prefetches only long runs of memory, which are whole
+# pixels in channels-last and whole rows in channels-first. That outweighs staying in the first-level cache.
+MOST_STRIP_CHANNELS = 512
+_CHANNELS_LAST_STRIP = (MOST_STRIP_CHANNELS, 128 << 10)
+_CHANNELS_FIRST_STRIP = (16, 40 << 10)
+_FILTERS_IN_STRIP = 256
 
 # Tiles lie an odd multiple of this apart, or the rows of a matrix would crowd into a few cache sets.
 _TILE_ALIGNMENT = 256
@@ -35,28 +38,29 @@ class StripShape(NamedTuple):
     nbytes: int
 
 
-def strip_shape(tiling: Tiling, tensor: TensorSpec) -> StripShape:
-    """The strip through which `tensor`, x or y, passes."""
-    block = _CHANNELS_LAST_BLOCK if tensor.channels_last else _CHANNELS_FIRST_BLOCK
-    channels = min(block, round_up(tensor.shape[1], LANES))
+def strip_shape(tiling: Tiling, tensor: TensorSpec, rows: int) -> StripShape:
+    """The strip through which `tensor`, x or y, passes, where V and M hold `rows` tiles."""
+    most_channels, most_bytes = _CHANNELS_LAST_STRIP if tensor.channels_last else _CHANNELS_FIRST_STRIP
+    channels = min(most_channels, round_up(tensor.shape[1], LANES))
     last = tiling.axes[-1]
     step, overlap = last.transform.outputs, last.transform.taps - 1
-    column_bytes = tiling.positions // last.transform.size * channels * FLOAT_BYTES
-    most_tiles = max(1, (_STRIP_BYTES // column_bytes - overlap) // step)
+    lines = tiling.positions // last.transform.size
+    column_bytes = lines * channels * FLOAT_BYTES
+    most_tiles = max(1, (most_bytes // column_bytes - overlap) // step)
     tiles_in_line = ceil_div(last.tiles, last.dilation)
-    tiles = ceil_div(tiles_in_line, ceil_div(tiles_in_line, most_tiles))
-    return StripShape(tiles, channels, (tiles * step + overlap) * column_bytes)
+    tiles = min(rows, ceil_div(tiles_in_line, ceil_div(tiles_in_line, most_tiles)))
+    return StripShape(tiles, channels, (tiles * step + overlap) * column_bytes + lines * CACHE_LINE)
 
 
-def output_strip_bytes(tiling: Tiling, y: TensorSpec) -> int:
+def output_strip_bytes(tiling: Tiling, y: TensorSpec, rows: int) -> int:
     """The output's strip, and after it one row of the residual."""
-    strip = strip_shape(tiling, y)
+    strip = strip_shape(tiling, y, rows)
     return strip.nbytes + strip.tiles * tiling.axes[-1].transform.outputs * strip.channels * FLOAT_BYTES
 
 
 def filter_strip_shape(tiling: Tiling, filters: int) -> StripShape:
     """Here a tile is one input channel's taps, and the lanes are output channels."""
-    lanes = min(_CHANNELS_LAST_BLOCK, round_up(filters, LANES))
+    lanes = min(_FILTERS_IN_STRIP, round_up(filters, LANES))
     taps = math.prod(axis.transform.taps for axis in tiling.axes)
     return StripShape(1, lanes, (tiling.positions + taps) * lanes * FLOAT_BYTES)
 

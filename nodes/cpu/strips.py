@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 from graphconv.nodes.base import Buffer, Memory, Node, Span
 from graphconv.nodes.cpu.codelets import codelet_number
 from graphconv.nodes.cpu.compiling import helper
-from graphconv.nodes.cpu.layout import tile_major
-from graphconv.nodes.cpu.vectors import TYPE_CODES
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, strip_shape, tile_major
+from graphconv.nodes.cpu.vectors import FLOAT32, TYPE_CODES
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.tiling import Tiling
 
@@ -80,6 +80,19 @@ def strides_of(spec: TensorSpec) -> Strides:
     return Strides(TYPE_CODES[spec.dtype], outer, channel, *[0] * (3 - len(space)), *space)
 
 
+def lies_like_strip(tiling: Tiling, spec: TensorSpec) -> bool:
+    """Whether the tensor's rows lie as a strip's do, so that the pass along the height needs no copy."""
+    depth, height, width = tiling.three_axes
+    strides, channels = strides_of(spec), spec.shape[1]
+    return (
+        depth.transform.size == 1 < height.transform.size
+        and strides.dtype == FLOAT32
+        and strides.channel == FLOAT_BYTES
+        and strides.width * width.dilation == channels * FLOAT_BYTES
+        and channels == strip_shape(tiling, spec, rows=1).channels
+    )
+
+
 def tile_steps(spec: TensorSpec) -> tuple[int, int]:
     """Bytes between the positions, and between the tiles, of V or M."""
     assert spec == tile_major(spec.shape, spec.dtype), "the CPU's transforms need a tile-major V and M"
@@ -108,8 +121,14 @@ def once_per_node(derive: Callable[[SomeNode], Derived]) -> Callable[[SomeNode],
 
 
 @helper
+def row_step(row_bytes: int) -> int:
+    """Rows that lie a multiple of 1 KiB apart would evict one another from the first-level cache."""
+    return row_bytes if row_bytes % 1024 else row_bytes + CACHE_LINE
+
+
+@helper
 def strip_from(grid: Grid, tile: int, start: int, end: int, most_tiles: int) -> Strip:
-    """The strip that begins at `tile`. It is empty if the tile belongs to an earlier strip of [start, end)."""
+    """The strip that begins at `tile`, or an empty one if an earlier strip of [start, end) has the tile."""
     width = grid.width
     line, column = tile // width.tiles, tile % width.tiles
     place = column // width.dilation % most_tiles

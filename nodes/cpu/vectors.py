@@ -16,7 +16,7 @@ from graphconv.dtypes import DType
 from graphconv.nodes.cpu import conversions
 from graphconv.nodes.cpu.compiling import primitive
 from graphconv.nodes.cpu.conversions import FLOAT, HALF_WORD, WORD, constant_like, shaped_like
-from graphconv.nodes.cpu.layout import LANES
+from graphconv.nodes.cpu.layout import LANES, MOST_STRIP_CHANNELS
 
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
 TYPE_CODES = {DType.FLOAT32: FLOAT32, DType.FLOAT16: FLOAT16, DType.BFLOAT16: BFLOAT16}
@@ -222,7 +222,7 @@ def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.shl(biased, constant_like(bits, 23)), FLOATS)
 
 
-STACK_VALUES = 512
+STACK_VALUES = MOST_STRIP_CHANNELS
 
 
 @primitive(INTEGER)

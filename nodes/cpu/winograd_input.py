@@ -11,13 +11,16 @@ from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.scaling import HALF_BYTES, scale_exponent, store_operand
 from graphconv.nodes.cpu.strips import (
+    Axis,
     Grid,
     Strides,
     Strip,
     address_of,
     first_row,
     grid_of,
+    lies_like_strip,
     once_per_node,
+    row_step,
     steps_before,
     strides_of,
     strip_from,
@@ -30,6 +33,7 @@ from graphconv.nodes.winograd_input import WinogradInput
 class _Transform(NamedTuple):
     grid: Grid
     x: Strides
+    x_lies_like_strip: bool
     channels: int
     strip: layout.StripShape
     position_step: int
@@ -63,9 +67,16 @@ def run(node: WinogradInput, memory: Memory, span: Span) -> None:
 def _transform_of(node: WinogradInput) -> _Transform:
     x = node.x.spec
     target = layout.staging(node.v.spec, node.domain.parts)
-    strip = layout.strip_shape(node.tiling, x)
+    strip = layout.strip_shape(node.tiling, x, node.v.spec.shape[2])
     assert node.domain.is_scaled or tile_steps(target) == tile_steps(node.v.spec)
-    return _Transform(grid_of(node.tiling, "input"), strides_of(x), x.shape[1], strip, *tile_steps(target))
+    return _Transform(
+        grid_of(node.tiling, "input"),
+        strides_of(x),
+        lies_like_strip(node.tiling, x),
+        x.shape[1],
+        strip,
+        *tile_steps(target),
+    )
 
 
 @once_per_node
@@ -95,16 +106,8 @@ def _transform(job: _Transform, x: int, v: int, scratch: int, start: int, count:
             channels = min(job.strip.channels, job.channels - channel)
             vectors = (channels + LANES - 1) // LANES
             pixel = vectors * VECTOR_BYTES
-            row = pixels * pixel
-            plane = height.size * row
-            _gather(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
-            # Neighbouring tiles overlap, so these two passes serve several at once.
-            if depth.size > 1:
-                apply_matrix(depth.codelet, scratch, plane, scratch, plane, plane // VECTOR_BYTES, 1, 0, 0)
-            if height.size > 1:
-                apply_matrix(
-                    height.codelet, scratch, row, scratch, row, pixels * vectors, depth.size, plane, plane
-                )
+            row = row_step(pixels * pixel)
+            _fill_strip(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
             for index in range(strip.tiles):
                 apply_matrix(
                     width.codelet,
@@ -120,28 +123,53 @@ def _transform(job: _Transform, x: int, v: int, scratch: int, start: int, count:
 
 
 @helper
-def _gather(job: _Transform, strip: Strip, x: int, target: int, pixels: int, channels: int) -> None:
-    """Fill the strip from x, with zeros where it lies in the padding."""
+def _fill_strip(job: _Transform, strip: Strip, x: int, target: int, pixels: int, channels: int) -> None:
+    """Read x, with zeros for the padding, and transform it along every axis but the width.
+
+    Neighbouring tiles overlap, so those passes serve several at once.
+    """
     depth, height, width = job.grid
     pixel = (channels + LANES - 1) // LANES * VECTOR_BYTES
+    row = row_step(pixels * pixel)
+    plane = height.size * row
     first = steps_before(width, strip.width, 0, pixels)
     end = steps_before(width, strip.width, width.length, pixels)
-    origin = x + strip.sample * job.x.outer + (strip.width + first * width.dilation) * job.x.width
-    for plane in range(depth.size):
-        z = strip.depth + plane * depth.dilation
-        for line in range(height.size):
-            y = strip.height + line * height.dilation
-            row = target + (plane * height.size + line) * pixels * pixel
-            filled = end if 0 <= z < depth.length and 0 <= y < height.length else first
-            _clear(row, row + first * pixel)
-            _clear(row + filled * pixel, row + pixels * pixel)
-            address = origin + z * job.x.depth + y * job.x.height
-            copy_block(
-                Block(address, job.x.dtype, width.dilation * job.x.width, job.x.channel),
-                Block(row + first * pixel, FLOAT32, pixel, FLOAT_BYTES),
-                filled - first,
-                channels,
+    origin = x + strip.sample * job.x.outer + strip.depth * job.x.depth + strip.height * job.x.height
+    origin += (strip.width + first * width.dilation) * job.x.width
+    line_step = height.dilation * job.x.height
+    reads_in_place = (
+        job.x_lies_like_strip
+        and _is_inside(depth, strip.depth, 0)
+        and _is_inside(height, strip.height, 0)
+        and _is_inside(height, strip.height, height.size - 1)
+    )
+    for z in range(depth.size):
+        for y in range(height.size):
+            line = target + z * plane + y * row
+            filled = (
+                end if _is_inside(depth, strip.depth, z) and _is_inside(height, strip.height, y) else first
             )
+            _clear(line, line + first * pixel)
+            _clear(line + filled * pixel, line + pixels * pixel)
+            if not reads_in_place:
+                address = origin + z * depth.dilation * job.x.depth + y * line_step
+                source = Block(address, job.x.dtype, width.dilation * job.x.width, job.x.channel)
+                copy_block(
+                    source, Block(line + first * pixel, FLOAT32, pixel, FLOAT_BYTES), filled - first, channels
+                )
+
+    inside, vectors = target + first * pixel, (end - first) * pixel // VECTOR_BYTES
+    if depth.size > 1:
+        apply_matrix(depth.codelet, inside, plane, inside, plane, vectors, height.size, row, row)
+    if reads_in_place:
+        apply_matrix(height.codelet, origin, line_step, inside, row, vectors, 1, 0, 0)
+    elif height.size > 1:
+        apply_matrix(height.codelet, inside, row, inside, row, vectors, depth.size, plane, plane)
+
+
+@helper
+def _is_inside(axis: Axis, first: int, step: int) -> bool:
+    return 0 <= first + step * axis.dilation < axis.length
 
 
 @helper
@@ -152,7 +180,7 @@ def _clear(start: int, end: int) -> None:
 
 @kernel
 def _round(job: _Rounding, staging: int, v: int, peaks: int, exponents: int, start: int, count: int) -> None:
-    """Scales are powers of two, so scaling after the transform gives the bits that scaling before it would."""
+    """Scales are powers of two, so scaling after the transform gives the same bits as scaling before."""
     positions, groups, channels = job.shape
     part_step = channels * HALF_BYTES if job.parts > 1 else 0
     for row in range(count):

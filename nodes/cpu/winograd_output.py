@@ -17,7 +17,9 @@ from graphconv.nodes.cpu.strips import (
     address_of,
     first_row,
     grid_of,
+    lies_like_strip,
     once_per_node,
+    row_step,
     steps_before,
     strides_of,
     strip_from,
@@ -31,6 +33,7 @@ from graphconv.winograd.domains import RANGE_BITS
 class _Transform(NamedTuple):
     grid: Grid
     y: Strides
+    y_lies_like_strip: bool
     residual: Strides
     bias_dtype: int
     bias_step: int
@@ -57,7 +60,7 @@ def run(node: WinogradOutput, memory: Memory, span: Span) -> None:
     m = address_of(memory, node.m) + row * transform.tile_step
     if node.domain.is_scaled:
         assert row == 0, "a scaled M holds one span"
-        staging = scratch + layout.output_strip_bytes(node.tiling, node.y.spec)
+        staging = scratch + layout.output_strip_bytes(node.tiling, node.y.spec, node.m.spec.shape[2])
         exponents = address_of(memory, node.tile_exponents), address_of(memory, node.channel_exponents)
         _unscale(_unscaling_of(node), m, staging, *exponents, span.length)
         m = staging
@@ -72,13 +75,14 @@ def _transform_of(node: WinogradOutput) -> _Transform:
     return _Transform(
         grid_of(node.tiling, "output"),
         strides_of(y),
+        lies_like_strip(node.tiling, y),
         strides_of((node.residual or node.y).spec),
         TYPE_CODES[bias.dtype],
         bias.byte_strides[0],
         activation_code(node.epilogue.after_bias),
         activation_code(node.epilogue.after_residual),
         y.shape[1],
-        layout.strip_shape(node.tiling, y),
+        layout.strip_shape(node.tiling, y, source.shape[2]),
         *tile_steps(source),
     )
 
@@ -105,8 +109,6 @@ def _transform(
             channels = min(job.strip.channels, job.channels - channel)
             vectors = (channels + LANES - 1) // LANES
             tile_row = width.outputs * vectors * VECTOR_BYTES
-            row = strip.tiles * tile_row
-            plane = height.size * row
             for index in range(strip.tiles):
                 apply_matrix(
                     width.codelet,
@@ -117,23 +119,16 @@ def _transform(
                     vectors,
                     depth.size * height.size,
                     width.size * job.position_step,
-                    row,
+                    row_step(strip.tiles * tile_row),
                 )
-            if height.size > 1:
-                apply_matrix(
-                    height.codelet, scratch, row, scratch, row, row // VECTOR_BYTES, depth.size, plane, plane
-                )
-            if depth.size > 1:
-                vectors_in_plane = height.outputs * row // VECTOR_BYTES
-                apply_matrix(depth.codelet, scratch, plane, scratch, plane, vectors_in_plane, 1, 0, 0)
             if bias:
                 source = Block(bias + channel * job.bias_step, job.bias_dtype, 0, job.bias_step)
                 copy_block(source, Block(biases, FLOAT32, VECTOR_BYTES, FLOAT_BYTES), 1, channels)
-            _scatter(job, strip, scratch, y, biases if bias else 0, residual, channel, channels)
+            _drain_strip(job, strip, scratch, y, biases if bias else 0, residual, channel, channels)
 
 
 @helper
-def _scatter(
+def _drain_strip(
     job: _Transform,
     strip: Strip,
     source: int,
@@ -143,41 +138,55 @@ def _scatter(
     channel: int,
     channels: int,
 ) -> None:
-    """Apply the epilogue to each row of the strip that lies inside y, and write it there."""
+    """Transform along every axis but the width, and write what lies inside y, after the epilogue."""
     depth, height, width = job.grid
     pixel = (channels + LANES - 1) // LANES * VECTOR_BYTES
-    row_bytes = strip.tiles * width.outputs * pixel
+    row = row_step(strip.tiles * width.outputs * pixel)
+    plane = height.size * row
     pixels = steps_before(width, strip.width, width.length, strip.tiles * width.outputs)
-    residual_row = source + job.strip.nbytes
-    for plane in range(steps_before(depth, strip.depth, depth.length, depth.outputs)):
-        for line in range(steps_before(height, strip.height, height.length, height.outputs)):
-            place = Strip(
-                0,
-                strip.sample,
-                strip.depth + plane * depth.dilation,
-                strip.height + line * height.dilation,
-                strip.width,
-            )
-            row = source + (plane * height.size + line) * row_bytes
-            end = row + pixels * pixel
+    lines = steps_before(height, strip.height, height.length, height.outputs)
+    vectors = pixels * pixel // VECTOR_BYTES
+    writes_in_place = job.y_lies_like_strip and lines == height.outputs
+    if writes_in_place:
+        corner = _row_of(job.grid, y, job.y, strip, 0, 0, channel).address
+        apply_matrix(height.codelet, source, row, corner, height.dilation * job.y.height, vectors, 1, 0, 0)
+    elif height.size > 1:
+        apply_matrix(height.codelet, source, row, source, row, vectors, depth.size, plane, plane)
+    if depth.size > 1:
+        apply_matrix(depth.codelet, source, plane, source, plane, vectors, lines, row, row)
+
+    addends = Block(source + job.strip.nbytes, FLOAT32, pixel, FLOAT_BYTES)
+    for z in range(steps_before(depth, strip.depth, depth.length, depth.outputs)):
+        for line in range(lines):
+            target = _row_of(job.grid, y, job.y, strip, z, line, channel)
+            start = target.address if writes_in_place else source + z * plane + line * row
+            end = start + pixels * pixel
             if biases:
-                for address in range(row, end, pixel):
+                for address in range(start, end, pixel):
                     add_onto(address, address + pixel, biases)
-            activate(job.after_bias, row, end)
+            activate(job.after_bias, start, end)
             if residual:
-                addends = _row_of(residual, job.residual, place, channel, width.dilation)
-                copy_block(addends, Block(residual_row, FLOAT32, pixel, FLOAT_BYTES), pixels, channels)
-                add_onto(row, end, residual_row)
-            activate(job.after_residual, row, end)
-            target = _row_of(y, job.y, place, channel, width.dilation)
-            copy_block(Block(row, FLOAT32, pixel, FLOAT_BYTES), target, pixels, channels)
+                copy_block(
+                    _row_of(job.grid, residual, job.residual, strip, z, line, channel),
+                    addends,
+                    pixels,
+                    channels,
+                )
+                add_onto(start, end, addends.address)
+            activate(job.after_residual, start, end)
+            if not writes_in_place:
+                copy_block(Block(start, FLOAT32, pixel, FLOAT_BYTES), target, pixels, channels)
 
 
 @helper
-def _row_of(tensor: int, strides: Strides, place: Strip, channel: int, dilation: int) -> Block:
-    address = tensor + place.sample * strides.outer + channel * strides.channel
-    address += place.depth * strides.depth + place.height * strides.height + place.width * strides.width
-    return Block(address, strides.dtype, dilation * strides.width, strides.channel)
+def _row_of(
+    grid: Grid, tensor: int, strides: Strides, strip: Strip, plane: int, line: int, channel: int
+) -> Block:
+    """Where one of the strip's rows lies in y or in the residual."""
+    address = tensor + strip.sample * strides.outer + channel * strides.channel + strip.width * strides.width
+    address += (strip.depth + plane * grid.depth.dilation) * strides.depth
+    address += (strip.height + line * grid.height.dilation) * strides.height
+    return Block(address, strides.dtype, grid.width.dilation * strides.width, strides.channel)
 
 
 @kernel

@@ -36,7 +36,8 @@ class CpuExecutor(Executor):
     def run(self, arguments: Arguments, stream: Any) -> dict[str, Any]:
         if stream is not None:
             raise InvalidValueError(
-                'run: stream= orders work on a GPU, and this plan is for the CPU: leave it out, or use device="cuda"'
+                "run: stream= orders work on a GPU, and this plan is for the CPU: "
+                'leave it out, or plan with device="cuda"'
             )
         arrays = self._arrays(arguments)
         with self._memories(arrays, arguments.workspace) as memories, blas.single_threaded():
@@ -101,7 +102,7 @@ class CpuExecutor(Executor):
         arena, common = self._schedule.workspace, self._persistent | arrays
         if workspace is not None:
             # By address, as the array may be of a type that NumPy does not know.
-            memory = np.frombuffer((ctypes.c_char * arena.size).from_address(workspace.low), np.uint8)
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * arena.size).from_address(workspace.low))
             yield [common | own for own in arena_views(arena, memory, self._workers)]
             return
         with self._workspace.lock:
