@@ -138,6 +138,7 @@ def test_a_record_that_fails_is_reported_and_the_rest_go_on(run, data):
         (f"plan {CONV} --name stem", 2, "no file is given"),
         ("plan layers.json --padding 0", 2, "--padding does not go with a file"),
         ("plan layers.json --dev=cpu", 2, "unrecognized arguments: --dev"),
+        ("plan layers.json --tolerance inf", 2, "--tolerance must be finite"),
         ("plan layers.json --device tpu", 2, "device 'tpu' is unknown"),
         ("plan layers.json --workspace-limit lots", 2, "'lots' is not a size"),
         ("plan layers.json --device cuda:99", 1, 'device="cpu"'),

@@ -1,6 +1,7 @@
 """The options of `graphconv.plan` as flags, and the planning of a record under them."""
 
 import argparse
+import math
 from dataclasses import dataclass
 
 from graphconv.cli.terminal import UsageError
@@ -50,6 +51,8 @@ class Planner:
 
     @classmethod
     def of(cls, arguments: argparse.Namespace) -> "Planner":
+        if arguments.tolerance == math.inf:  # JSON has no way to write it
+            raise UsageError("--tolerance must be finite: 1 admits every variant")
         try:
             options = PlanOptions.parse(
                 arguments.command,
