@@ -13,7 +13,7 @@ from tests.test_docs import ROOT, blocks
 HEAVY_MODULES = {"pycuda", "numba", "matplotlib", "networkx", "rich", "torch"}
 
 # An editable install of the checkout could otherwise stand in for a module that the wheel lacks.
-LIST_MODULE_FILES = """
+LIST_MODULE_FILES = r"""
 import pathlib, sys
 files = [module.__file__ for name, module in sys.modules.items() if name.startswith("graphconv")]
 pathlib.Path("modules.txt").write_text("\n".join(files))
