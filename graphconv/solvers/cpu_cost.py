@@ -4,6 +4,8 @@ The rates come from the device. The constants below are what the rates leave une
 AVX2 core with OpenBLAS, over 3 to 512 channels and tiles of 2×2 to 6×6.
 """
 
+import math
+
 from graphconv.devices import Device
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
@@ -15,7 +17,7 @@ from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.sizes import ceil_div, round_up
 
 # Handing work to another thread, and waiting for it to end.
-WAKE_SECONDS = 60e-6
+WAKE_SECONDS = 100e-6
 # Python's part in one call of a node. It holds the GIL, so threads cannot share it.
 _CALL_SECONDS = 12e-6
 # A transform's loads and stores, for each value of V, U or M.
@@ -68,7 +70,9 @@ class _Core:
         tile_values = matrices * rows * (node.depth + node.columns)
         filter_values = matrices * node.depth * node.columns
         seconds = 2 * rows * filter_values / self._flops + matrices * _MATRIX_SECONDS
-        seconds += tile_values * (_TILE_PACKING_SECONDS + self._spill_seconds(node.v.size + node.m.size))
+        # Shared by matrix, V comes from other cores and M goes to them, which is as slow as memory.
+        in_transit = math.inf if node.by_matrix else node.v.size + node.m.size
+        seconds += tile_values * (_TILE_PACKING_SECONDS + self._spill_seconds(in_transit))
         seconds += filter_values * (_FILTER_PACKING_SECONDS + self._spill_seconds(node.u.size))
         if node.uses_tensor_cores:
             widening = (tile_values + filter_values) * _TRANSFORM_SECONDS
@@ -94,7 +98,7 @@ class _Core:
         in_vectors = node.flops / self._flops + values * _TRANSFORM_SECONDS
         return in_vectors * round_up(channels, LANES) / channels + values * per_value
 
-    def _spill_seconds(self, working_set: int) -> float:
+    def _spill_seconds(self, working_set: float) -> float:
         """For each value of a working set that all workers share. What the cache holds of it is free."""
         missed = max(0.0, 1 - self._workers * self._cache_bytes / working_set)
         return missed * FLOAT_BYTES / self._bandwidth

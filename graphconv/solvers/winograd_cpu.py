@@ -24,8 +24,8 @@ from graphconv.winograd.tiling import Tiling
 # The BLAS repacks U for every slice. Beyond this many tiles in a slice, that is a few percent of the GEMM.
 _AMPLE_ROWS = 256
 
-# A thread is woken only for several times as much work as waking it takes.
-_LEAST_SECONDS_PER_THREAD = 3 * cpu_cost.WAKE_SECONDS
+# A thread is woken only for twice as much work as waking it takes.
+_LEAST_SECONDS_PER_THREAD = 2 * cpu_cost.WAKE_SECONDS
 
 
 def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:

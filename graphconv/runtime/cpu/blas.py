@@ -47,16 +47,22 @@ class _Limiter:
             _restore(self._before)
 
 
+def _set_threads(library: Any, threads: int) -> None:
+    # threadpoolctl 3.8 lets only the first thread that sets OpenBLAS's limit change it again, and ignores
+    # the others. Here the thread that lifts the limit is whichever leaves last.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
+
+
 def _limit(libraries: list[Any]) -> list[tuple[Any, int]]:
     before = [(library, threads) for library in libraries if (threads := library.get_num_threads() or 1) > 1]
     for library, _ in before:
-        library.set_num_threads(1)
+        _set_threads(library, 1)
     return before
 
 
 def _restore(before: list[tuple[Any, int]]) -> None:
     for library, threads in before:
-        library.set_num_threads(threads)
+        _set_threads(library, threads)
 
 
 def _is_process_wide(library: Any) -> bool:
@@ -64,12 +70,12 @@ def _is_process_wide(library: Any) -> bool:
     threads = library.get_num_threads()
     if not threads or getattr(library, "threading_layer", None) == "pthreads":
         return True
-    probe = threading.Thread(target=library.set_num_threads, args=(1 if threads > 1 else 2,))
+    probe = threading.Thread(target=_set_threads, args=(library, 1 if threads > 1 else 2))
     probe.start()
     probe.join()
     if library.get_num_threads() == threads:
         return False
-    library.set_num_threads(threads)
+    _set_threads(library, threads)
     return True
 
 
