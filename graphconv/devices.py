@@ -31,6 +31,10 @@ class Device:
     def is_preset(self) -> bool:
         return self.is_gpu and self.index is None
 
+    def roofline_seconds(self, flops: float, bytes_moved: float, *, tensor_cores: bool) -> float:
+        """No implementation of that much work is faster, unless its data stays in cache."""
+        return max(flops / (self.fp16_flops if tensor_cores else self.fp32_flops), bytes_moved / self.bandwidth)
+
     def __str__(self) -> str:
         if not self.is_gpu:
             return f"cpu ({self.name}, {self.processors} thread{'s' if self.processors > 1 else ''})"

@@ -3,7 +3,6 @@
 from enum import StrEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphconv.errors import InvalidTypeError
@@ -18,14 +17,18 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # only when needed: some releases take a second to load
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.value)
 
     @property
     def itemsize(self) -> int:
-        return _NUMPY[self].itemsize
+        return _ITEMSIZE[self]
 
 
-_NUMPY = {dtype: np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype.value) for dtype in DType}
+_ITEMSIZE = {DType.FLOAT32: 4, DType.FLOAT16: 2, DType.BFLOAT16: 2, DType.INT32: 4, DType.UINT8: 1}
 
 # The types a user's tensor may have. The rest serve intermediates.
 TENSOR_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)

@@ -13,7 +13,7 @@ _THREAD_LIMIT = 1024
 _LOADS_IN_FLIGHT = 4
 
 # Every warp of the input transform reads all its sample's peaks, so there are few.
-_MOST_PARTS = 128
+MOST_PARTS = 128
 
 
 class _Arguments(ctypes.Structure):
@@ -37,7 +37,7 @@ def can_scan(x: TensorSpec) -> bool:
 def parts_per_sample(x: TensorSpec, processors: int) -> int:
     """Enough parts to keep the processors busy, while each has a fair amount to read."""
     sample_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize
-    return max(1, min(_MOST_PARTS, 2 * processors // x.shape[0], sample_bytes // (16 << 10)))
+    return max(1, min(MOST_PARTS, 2 * processors // x.shape[0], sample_bytes // (16 << 10)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -64,7 +64,7 @@ class WinogradFilter(WinogradStage):
         w = self.w.spec
         layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.domain.parts)
         constants = {
-            **self.common_constants(),
+            **self.common_constants(layout),
             "Source": w.dtype,
             "Operand": self.domain.operand_dtype,
             "LANES": _LANES,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launches import WARP, Launch, kernel_launch
+from graphconv.nodes.range_scan import MOST_PARTS
 from graphconv.nodes.winograd_stage import (
     DomainLayout,
     TensorStrides,
@@ -87,13 +88,15 @@ class WinogradInput(WinogradStage):
             rounds = ceil_div(row_length, lanes * thread_limit)
             team = round_up(ceil_div(row_length, lanes * rounds), WARP)
             block = (team, max(1, KNOBS.get("in_block", 128) // team))
-            blocks = ceil_div(span.length, block[1])
+            blocks = ceil_div(span.length, block[1]) * rounds
         constants = {
-            **self.common_constants(),
+            **self.common_constants(layout),
             "Source": x.dtype,
             "Operand": self.domain.operand_dtype,
             "LANES": lanes,
             "THREAD_LIMIT": thread_limit,
+            "WHOLE_TILES": row_length <= block[0] * lanes,
+            "MOST_PEAKS": MOST_PARTS,
         }
         arguments = _Arguments(
             x_strides=TensorStrides.of(x),

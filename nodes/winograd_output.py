@@ -90,7 +90,7 @@ class WinogradOutput(WinogradStage):
                 min(KNOBS.get("out_tb", 16), tiles_per_transposing_block(lanes, self.tiling.tile_outputs)),
             )
         constants = {
-            **self.common_constants(),
+            **self.common_constants(layout),
             "Product": self.m.spec.dtype,
             "Result": y.dtype,
             "Bias": (self.bias or self.y).spec.dtype,

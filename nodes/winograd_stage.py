@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Node, Span
 from graphconv.nodes.launches import WARP, Constants
+from graphconv.nodes.matrix_source import declare_matrix
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS, Domain
 from graphconv.winograd.tiling import Tiling
@@ -71,10 +72,11 @@ class WinogradStage(Node):
     tiling: Tiling
     domain: Domain
 
-    def common_constants(self) -> Constants:
+    def common_constants(self, layout: DomainLayout) -> Constants:
         return {
             "RANK": len(self.tiling.axes),
             "DILATED": any(axis.dilation > 1 for axis in self.tiling.axes),
+            "GROUPED": layout.groups > 1,
             "SCALED": self.domain.is_scaled,
             "SPLIT": self.domain is Domain.SPLIT,
             "RANGE_BITS": RANGE_BITS,
@@ -83,18 +85,8 @@ class WinogradStage(Node):
 
     def matrix_declarations(self, role: str) -> str:
         """The "input", "filter" or "output" matrix of each axis as a C++ type."""
-        declarations = []
-        for letter, axis in zip("DHW", self.tiling.three_axes, strict=True):
-            matrix = axis.transform.array(role)
-            entries = ", ".join(f"{entry!r}f" for entry in matrix.ravel().tolist())
-            declarations.append(
-                f"struct Matrix{letter} {{\n"
-                f"  static constexpr int ROWS = {matrix.shape[0]}, COLUMNS = {matrix.shape[1]};\n"
-                f"  static constexpr int TILE_STEP = {axis.transform.outputs};\n"
-                f"  float at[ROWS][COLUMNS] = {{{entries}}};\n"
-                "};"
-            )
-        return "\n".join(declarations)
+        axes = zip("DHW", self.tiling.three_axes, strict=True)
+        return "\n".join(declare_matrix(f"Matrix{letter}", axis.transform, role) for letter, axis in axes)
 
     def bytes_over_all_tiles(self, buffer: Buffer) -> int:
         """What passes through V or M, however few tiles it holds at a time."""

@@ -1,5 +1,6 @@
 """The array libraries that graphconv takes and returns. None is imported before a user hands over an array."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from graphconv.tensors import Shape, TensorSpec
 HOST = -1
 DEFAULT_STREAM = 0
 _DLPACK_CUDA = 2
+
+# Naming a type takes microseconds, which a run cannot spare.
+_cached_dtype_name = functools.lru_cache(maxsize=64)(dtype_name)
 
 
 class View(NamedTuple):
@@ -56,12 +60,7 @@ def _strided_view(address: int, array: Any, device: int) -> View:
     strides = tuple([stride // itemsize for stride in array.strides])
     if device != HOST and (address % itemsize or any(stride % itemsize for stride in array.strides)):
         raise InvalidValueError("a GPU array's address and strides must be multiples of its element size")
-    name = _DTYPE_NAMES.get(array.dtype) or dtype_name(array.dtype)
-    return View(address, array.shape, strides, name, device)
-
-
-# Naming a NumPy type takes microseconds, which a run cannot spare.
-_DTYPE_NAMES = {dtype.numpy: dtype.value for dtype in DType}
+    return View(address, array.shape, strides, _cached_dtype_name(array.dtype), device)
 
 
 class _NumPy(ArrayKind):
@@ -76,14 +75,13 @@ class _PyTorch(ArrayKind):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._dtypes = {dtype: getattr(self._torch, dtype.value) for dtype in DType}
-        self._names = {native: dtype.value for dtype, native in self._dtypes.items()}
 
     def view(self, array: Any) -> View:
         if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided:
             raise InvalidTypeError(
                 f"a {array.layout} tensor on {array.device} cannot be read: give a dense one on the CPU or CUDA"
             )
-        name = self._names.get(array.dtype) or dtype_name(array.dtype)
+        name = _cached_dtype_name(array.dtype)
         return View(array.data_ptr(), array.shape, array.stride(), name, array.get_device())
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
@@ -93,7 +91,7 @@ class _PyTorch(ArrayKind):
         return values.view(DType.BFLOAT16.numpy) if is_bfloat16 else values
 
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
-        if array.dtype == DType.BFLOAT16.numpy:
+        if _cached_dtype_name(array.dtype) == DType.BFLOAT16:
             return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(array)
 

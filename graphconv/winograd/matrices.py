@@ -87,7 +87,8 @@ def cook_toom(outputs: int, taps: int, points: Sequence[Fraction]) -> Transform:
     filter_rows.append(list(_identity(taps)[-1]))
     output_columns.append(list(_identity(outputs)[-1]))
 
-    input_norms = [_norm_as_power_of_two(row) for row in input_rows]
+    # One divisor for all of Bᵀ keeps its leading coefficients equal, so kernels can apply it with the scale.
+    input_norms = [max(map(_norm_as_power_of_two, input_rows))] * len(input_rows)
     filter_norms = [_norm_as_power_of_two(row) for row in filter_rows]
     compensation = [1 / (b * g) for b, g in zip(input_norms, filter_norms, strict=True)]
     return Transform(

@@ -1,0 +1,56 @@
+// Neighbouring values that move in one memory access, and their conversion to and from float.
+#pragma once
+
+template <int BYTES> struct WordOf { using Type = unsigned; };
+template <> struct WordOf<2> { using Type = unsigned short; };
+
+// Two floats, rounded to nearest, in one word: the first in its lower half.
+template <class T> inline unsigned round_pair(float first, float second) {
+  unsigned word;
+  if constexpr (IS_SAME<T, float16>)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+// Whole words, not an array of T: the compiler would give each 16-bit value a register of its own.
+template <class T, int N> struct alignas(sizeof(T) * N) Pack {
+  using Word = typename WordOf<sizeof(T) * N>::Type;
+  static constexpr int WORDS = sizeof(T) * N / sizeof(Word);
+
+  Word words[WORDS];
+
+  static Pack load(const T* address) { return *reinterpret_cast<const Pack*>(address); }
+
+  void store(T* address) const { *reinterpret_cast<Pack*>(address) = *this; }
+
+  static Pack rounded(const float (&values)[N]) {
+    Pack pack;
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word) {
+      if constexpr (IS_SAME<T, float32>)
+        pack.words[word] = __float_as_uint(values[word]);
+      else
+        pack.words[word] = round_pair<T>(values[2 * word], N > 1 ? values[(2 * word + 1) % N] : 0.0f);
+    }
+    return pack;
+  }
+
+  float operator[](int lane) const {
+    if constexpr (IS_SAME<T, float32>) {
+      return __uint_as_float(words[lane]);
+    } else if constexpr (IS_SAME<T, bfloat16>) {
+      const unsigned word = words[lane / 2];
+      return __uint_as_float(lane % 2 ? word & 0xffff0000u : word << 16);
+    } else {
+      float low, high;
+      asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+          : "=f"(low), "=f"(high)
+          : "r"(unsigned(words[lane / 2])));
+      return lane % 2 ? high : low;
+    }
+  }
+};
+
+template <class T> inline float load_value(const T* address) { return Pack<T, 1>::load(address)[0]; }

@@ -1,0 +1,29 @@
+// The largest finite magnitude in each part of each sample. A block takes one part.
+#include "peak.cuh"
+
+struct Arguments {
+  const Source* x;
+  float* peaks;
+  int64 sample_stride, sample_packs, part_packs;
+  int first_part, parts;
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/range_scan.py");
+
+extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) range_scan(const __grid_constant__ Arguments args) {
+  const unsigned part = args.first_part + blockIdx.x;
+  const Source* sample = args.x + part / args.parts * args.sample_stride;
+  const int64 start = part % args.parts * args.part_packs, end = min(start + args.part_packs, args.sample_packs);
+
+  float peak = 0.0f;
+  for (int64 first = start + threadIdx.x; first < end; first += LOADS_IN_FLIGHT * blockDim.x) {
+    Pack<Source, LANES> packs[LOADS_IN_FLIGHT] = {};
+#pragma unroll
+    for (int load = 0; load < LOADS_IN_FLIGHT; ++load) {
+      const int64 index = first + load * blockDim.x;
+      if (index < end) packs[load] = Pack<Source, LANES>::load(sample + index * LANES);
+    }
+    peak = fmaxf(peak, finite_peak(packs));
+  }
+  peak = block_row_peak(peak);
+  if (threadIdx.x == 0) args.peaks[part] = peak;
+}

@@ -1,0 +1,18 @@
+// The names that a kernel's block of constants may use. It is included before that block.
+// NVRTC ships no headers, so the 16-bit types are our own, and pack.cuh converts them in PTX.
+#pragma once
+
+using int64 = long long;
+using float32 = float;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+enum class Activation { IDENTITY, RELU, CLAMP, LEAKY_RELU, SILU };
+
+constexpr int WARP = 32;
+constexpr unsigned WHOLE_WARP = 0xffffffffu;
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }

@@ -1,0 +1,178 @@
+// What the Winograd transforms share: where tiles lie, how the matrices apply, and how V and U are stored.
+// Every problem is seen as 3-D, with axes D, H and W; the first 3 - RANK hold one element.
+// The constants declare a matrix for each axis: its shape, and apply(), which multiplies by all but its GAIN.
+// The structs mirror those in nodes/winograd_stage.py.
+#pragma once
+#include "pack.cuh"
+
+// A tile goes into the transform with SOURCE values, and comes out with TARGET.
+constexpr int SOURCE = MatrixD::COLUMNS * MatrixH::COLUMNS * MatrixW::COLUMNS;
+constexpr int TARGET = MatrixD::ROWS * MatrixH::ROWS * MatrixW::ROWS;
+constexpr int FIRST_AXIS = 3 - RANK;
+
+struct TensorStrides {
+  int64 outer, channel, space[3];
+};
+
+// V, U or M. A column counts over the groups' padded channels.
+struct DomainLayout {
+  int64 position_stride, group_stride, row_stride;
+  int groups, channels, padded_channels;
+
+  int columns() const { return groups * padded_channels; }
+
+  int group_of(int column) const { return GROUPED ? unsigned(column) / padded_channels : 0; }
+
+  // The tensor's channel, or -1 for padding and past the end.
+  int channel_of(int column) const {
+    const int group = group_of(column), within = column - group * padded_channels;
+    return group < groups && within < channels ? group * channels + within : -1;
+  }
+
+  int64 offset(int row, int column) const {
+    const int group = group_of(column);
+    return group * group_stride + row * row_stride + (column - group * padded_channels);
+  }
+};
+
+// The tiles of one launch, laid over x (shifted by the padding) or over y.
+struct TileGrid {
+  int first_tile, tile_count, tiles[3], dilation[3], shift[3], size[3];
+
+  int step(int axis) const { return DILATED ? dilation[axis] : 1; }
+};
+
+// One tile's window of D × H × W elements in x or y. Positions count row-major.
+template <int D, int H, int W> class Window {
+ public:
+  int sample;
+
+  Window(const TileGrid& grid, int row) : grid_(grid) {
+    const int tile_step[3] = {MatrixD::TILE_STEP, MatrixH::TILE_STEP, MatrixW::TILE_STEP};
+    unsigned rest = grid.first_tile + row;
+#pragma unroll
+    for (int axis = 2; axis >= FIRST_AXIS; --axis) {
+      const unsigned tile = rest % grid.tiles[axis], step = grid.step(axis);
+      rest /= grid.tiles[axis];
+      origin_[axis] = tile / step * step * tile_step[axis] + tile % step - grid.shift[axis];
+    }
+    sample = rest;
+  }
+
+  // Call visit(position, address, inside) on each element, padding included. `channel` points at the
+  // channel's first element in sample 0. Stepping a pointer takes far fewer instructions than indexing.
+  template <class T, class Visit> void for_each(T* channel, const TensorStrides& strides, Visit visit) const {
+    T* plane = channel + offset(0, strides);
+#pragma unroll
+    for (int d = 0; d < D; ++d, plane += grid_.step(0) * strides.space[0]) {
+      T* row = plane;
+#pragma unroll
+      for (int h = 0; h < H; ++h, row += grid_.step(1) * strides.space[1]) {
+        T* element = row;
+#pragma unroll
+        for (int w = 0; w < W; ++w, element += grid_.step(2) * strides.space[2])
+          visit((d * H + h) * W + w, element, inside(0, d) & inside(1, h) & inside(2, w));
+      }
+    }
+  }
+
+  bool holds(int position) const {
+    return inside(0, index(position, 0)) & inside(1, index(position, 1)) & inside(2, index(position, 2));
+  }
+
+  int64 offset(int position, const TensorStrides& strides) const {
+    int64 sum = sample * strides.outer;
+#pragma unroll
+    for (int axis = FIRST_AXIS; axis < 3; ++axis) sum += coordinate(axis, index(position, axis)) * strides.space[axis];
+    return sum;
+  }
+
+  static int index(int position, int axis) {
+    return axis == 2 ? position % W : axis == 1 ? position / W % H : position / (W * H);
+  }
+
+  // Transposing kernels order a block's elements as (row of the window, tile, column): neighbouring
+  // tiles' columns are neighbours in a channels-first tensor, so a warp's accesses coalesce.
+  template <int TILES> static int slot(int tile, int position) {
+    return (position / W * TILES + tile) * W + position % W;
+  }
+
+ private:
+  int coordinate(int axis, int index) const { return origin_[axis] + index * grid_.step(axis); }
+
+  bool inside(int axis, int index) const {
+    return axis < FIRST_AXIS || unsigned(coordinate(axis, index)) < grid_.size[axis];
+  }
+
+  const TileGrid& grid_;
+  int origin_[3];
+};
+
+// A transposing kernel's mark for a slot with no element behind it.
+constexpr int64 NOWHERE = -0x7fffffffffffffffLL;
+
+// Along the middle axis of in[OUTER][COLUMNS][INNER].
+template <class Matrix, int OUTER, int INNER>
+inline void apply_matrix(const float (&in)[OUTER * Matrix::COLUMNS * INNER],
+                         float (&out)[OUTER * Matrix::ROWS * INNER]) {
+#pragma unroll
+  for (int line = 0; line < OUTER * INNER; ++line) {
+    const int outer = line / INNER, inner = line % INNER;
+    float source[Matrix::COLUMNS], target[Matrix::ROWS];
+#pragma unroll
+    for (int index = 0; index < Matrix::COLUMNS; ++index) source[index] = in[(outer * Matrix::COLUMNS + index) * INNER + inner];
+    Matrix::apply(source, target);
+#pragma unroll
+    for (int index = 0; index < Matrix::ROWS; ++index) out[(outer * Matrix::ROWS + index) * INNER + inner] = target[index];
+  }
+}
+
+inline void transform(const float (&source)[SOURCE], float (&target)[TARGET]) {
+  float along_w[MatrixD::COLUMNS * MatrixH::COLUMNS * MatrixW::ROWS];
+  float along_h[MatrixD::COLUMNS * MatrixH::ROWS * MatrixW::ROWS];
+  apply_matrix<MatrixW, MatrixD::COLUMNS * MatrixH::COLUMNS, 1>(source, along_w);
+  apply_matrix<MatrixH, MatrixD::COLUMNS, MatrixW::ROWS>(along_w, along_h);
+  apply_matrix<MatrixD, 1, MatrixH::ROWS * MatrixW::ROWS>(along_h, target);
+}
+
+// Transform each lane of a tile, multiplied by `scale`.
+template <class T>
+inline void transform_lanes(const Pack<T, LANES> (&tile)[SOURCE], float scale, float (&target)[LANES][TARGET]) {
+  scale *= MatrixD::GAIN * MatrixH::GAIN * MatrixW::GAIN;
+#pragma unroll
+  for (int lane = 0; lane < LANES; ++lane) {
+    float source[SOURCE];
+#pragma unroll
+    for (int position = 0; position < SOURCE; ++position) source[position] = tile[position][lane] * scale;
+    transform(source, target[lane]);
+  }
+}
+
+inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
+
+// The exponent that brings values below 2^bound_bits to just below 2^RANGE_BITS.
+inline int scale_exponent(int bound_bits) {
+  return max(-LARGEST_EXPONENT, min(RANGE_BITS - bound_bits, LARGEST_EXPONENT));
+}
+
+// Store a transformed tile in V or U. In the split domain part LOW_PART of three takes the low halves.
+template <int LOW_PART, class Operand>
+inline void store_operand(Operand* address, const DomainLayout& layout, const float (&values)[LANES][TARGET]) {
+#pragma unroll
+  for (int position = 0; position < TARGET; ++position, address += layout.position_stride) {
+    float lanes[LANES];
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) lanes[lane] = values[lane][position];
+    const auto high = Pack<Operand, LANES>::rounded(lanes);
+    if constexpr (SPLIT) {
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) lanes[lane] -= high[lane];
+      const auto low = Pack<Operand, LANES>::rounded(lanes);
+#pragma unroll
+      for (int part = 0; part < 3; ++part)
+        (part == LOW_PART ? low : high).store(address + part * layout.padded_channels);
+    } else {
+      high.store(address);
+    }
+  }
+}

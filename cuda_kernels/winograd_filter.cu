@@ -1,0 +1,81 @@
+// U = G w Gᵀ for weights of any strides. A block takes one output channel, so it can find that channel's scale.
+#include "peak.cuh"
+#include "winograd.cuh"
+
+struct Arguments {
+  const Source* w;
+  Operand* u;
+  int* channel_exponents;
+  TensorStrides w_strides;
+  DomainLayout layout;
+  int first_row, filters, padded_filters;
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/winograd_filter.py");
+
+using FilterWindow = Window<MatrixD::COLUMNS, MatrixH::COLUMNS, MatrixW::COLUMNS>;
+using Taps = Pack<float32, LANES>[SOURCE];
+
+// LANES input channels of one filter. A null `filter`, and channels past the last, are padding: zeros.
+inline void load_taps(const Arguments& args, const Source* filter, int first_channel, Taps& taps) {
+#pragma unroll
+  for (int tap = 0; tap < SOURCE; ++tap) {
+    int64 offset = first_channel * args.w_strides.channel;
+#pragma unroll
+    for (int axis = FIRST_AXIS; axis < 3; ++axis) offset += FilterWindow::index(tap, axis) * args.w_strides.space[axis];
+    float lanes[LANES] = {};
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane)
+      if (filter != nullptr & first_channel + lane < args.layout.channels)
+        lanes[lane] = load_value(filter + offset + lane * args.w_strides.channel);
+    taps[tap] = Pack<float32, LANES>::rounded(lanes);
+  }
+}
+
+// In a fixed order, so that every run gives the same bits.
+inline double block_sum(double value) {
+  __shared__ double warp_sums[THREAD_LIMIT / WARP];
+  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = value;
+  __syncthreads();
+  double sum = 0.0;
+  for (int warp = 0; warp < blockDim.x / WARP; ++warp) sum += warp_sums[warp];
+  return sum;
+}
+
+// Σ_c max|w[c]| bounds Σ_c |U[c]| at every position. It is summed in double, which cannot overflow.
+inline int filter_exponent(const Arguments& args, const Source* filter) {
+  double bound = 0.0;
+  for (int channel = threadIdx.x * LANES; channel < args.layout.channels; channel += blockDim.x * LANES) {
+    Taps taps;
+    load_taps(args, filter, channel, taps);
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      unsigned peak = 0;
+#pragma unroll
+      for (const auto& tap : taps) peak = wider_peak<float32>(peak, tap.words[lane]);
+      bound += __uint_as_float(peak);
+    }
+  }
+  return scale_exponent((__double2hiint(block_sum(bound)) >> 20) - 1022);
+}
+
+extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const __grid_constant__ Arguments args) {
+  const int index = args.first_row + blockIdx.x;
+  const int group = index / args.padded_filters, row = index % args.padded_filters;
+  const Source* filter = row < args.filters ? args.w + (group * args.filters + row) * args.w_strides.outer : nullptr;
+
+  float scale = 1.0f;
+  if constexpr (SCALED) {
+    const int exponent = filter_exponent(args, filter);
+    if (threadIdx.x == 0) args.channel_exponents[index] = exponent;
+    scale = power_of_two(exponent);
+  }
+  Operand* u = args.u + group * args.layout.group_stride + row * args.layout.row_stride;
+  for (int channel = threadIdx.x * LANES; channel < args.layout.padded_channels; channel += blockDim.x * LANES) {
+    Taps taps;
+    float values[LANES][TARGET];
+    load_taps(args, filter, channel, taps);
+    transform_lanes(taps, scale, values);
+    store_operand<1>(u + channel, args.layout, values);
+  }
+}

@@ -1,0 +1,42 @@
+// V = Bᵀ x B for an x of any strides, at its best channels-last.
+//
+// A row of the block takes one tile with all its channels, LANES to a thread. So it finds the tile's
+// scale from values already in registers, and range scaling needs no pass of its own over x.
+#include "winograd_input.cuh"
+
+inline void load_tile(const Arguments& args, const InputWindow& window, int column, InputTile& tile) {
+  const int channel = args.layout.channel_of(column);
+  window.for_each(args.x + channel * args.x_strides.channel, args.x_strides,
+                  [&](int position, const Source* address, bool inside) {
+                    tile[position] = {};
+                    if (inside & channel >= 0) tile[position] = Pack<Source, LANES>::load(address);
+                  });
+}
+
+// The peak of the columns that other blocks take, where a tile has more than one block can hold.
+inline float peak_of_other_columns(const Arguments& args, const InputWindow& window, int own_column) {
+  const int block_columns = blockDim.x * LANES;
+  float peak = 0.0f;
+#pragma unroll 1
+  for (int column = own_column % block_columns; column < args.layout.columns(); column += block_columns) {
+    if (column == own_column) continue;
+    InputTile tile;
+    load_tile(args, window, column, tile);
+    peak = fmaxf(peak, finite_peak(tile));
+  }
+  return peak;
+}
+
+extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const __grid_constant__ Arguments args) {
+  const unsigned column_blocks = WHOLE_TILES ? 1 : ceil_div(args.layout.columns(), blockDim.x * LANES);
+  const int row = blockIdx.x / column_blocks * blockDim.y + threadIdx.y;
+  const int column = (blockIdx.x % column_blocks * blockDim.x + threadIdx.x) * LANES;
+  // Rows past the end repeat the last tile, as they must still reach the barrier.
+  const InputWindow window(args.grid, min(row, args.grid.tile_count - 1));
+
+  const float other_peak = SCALED && !WHOLE_TILES ? peak_of_other_columns(args, window, column) : 0.0f;
+  InputTile tile;
+  load_tile(args, window, column, tile);
+  const int exponent = SCALED ? exponent_for_peak(block_row_peak(fmaxf(other_peak, finite_peak(tile)))) : 0;
+  if (row < args.grid.tile_count && column < args.layout.columns()) transform_into_v(args, tile, exponent, row, column);
+}

@@ -1,0 +1,65 @@
+// What the two output transforms share: all but the way a tile leaves the registers.
+// A block takes BLOCK_TILES tiles, a warp to each, and LANES channels for each lane of a warp.
+#pragma once
+#include "activation.cuh"
+#include "winograd.cuh"
+
+struct Arguments {
+  const Product* m;
+  Result* y;
+  const Bias* bias;
+  const Result* residual;
+  const int* tile_exponents;
+  const int* channel_exponents;
+  TensorStrides y_strides, residual_strides;
+  DomainLayout layout;
+  TileGrid grid;
+  ActivationParameters after_bias, after_residual;
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/winograd_output.py");
+
+using OutputWindow = Window<MatrixD::ROWS, MatrixH::ROWS, MatrixW::ROWS>;
+
+struct Place {
+  int row, block_column, column;
+
+  explicit Place(const Arguments& args) {
+    // Columns run fastest, so that blocks which run together read whole rows of M.
+    const unsigned column_blocks = ceil_div(args.layout.columns(), WARP * LANES);
+    row = blockIdx.x / column_blocks * BLOCK_TILES + threadIdx.y;
+    block_column = blockIdx.x % column_blocks * WARP * LANES;
+    column = block_column + threadIdx.x * LANES;
+  }
+};
+
+// Aᵀ M A for LANES columns of one row, at its true scale, with the bias and the activation after it.
+inline void transform_from_m(const Arguments& args, const Place& place, float (&values)[LANES][TARGET]) {
+  Pack<Product, LANES> tile[SOURCE];
+  const Product* address = args.m + args.layout.offset(place.row, place.column);
+#pragma unroll
+  for (int position = 0; position < SOURCE; ++position, address += args.layout.position_stride)
+    tile[position] = Pack<Product, LANES>::load(address);
+
+  int exponents[LANES] = {};
+  float biases[LANES] = {};
+#pragma unroll
+  for (int lane = 0; lane < LANES; ++lane) {
+    if constexpr (SCALED)
+      exponents[lane] = RANGE_BITS - args.tile_exponents[place.row] - args.channel_exponents[place.column + lane];
+    if constexpr (HAS_BIAS) biases[lane] = load_value(args.bias + max(args.layout.channel_of(place.column + lane), 0));
+  }
+
+  transform_lanes(tile, 1.0f, values);
+#pragma unroll
+  for (int lane = 0; lane < LANES; ++lane) {
+    // Two factors, since the whole one may lie outside float's range when the result does not.
+    const float first = power_of_two(exponents[lane] / 2), second = power_of_two(exponents[lane] - exponents[lane] / 2);
+#pragma unroll
+    for (float& value : values[lane])
+      value = activate<AFTER_BIAS>(fmaf(value * first, second, biases[lane]), args.after_bias);
+  }
+}
+
+inline float finish(const Arguments& args, float value, float residual) {
+  return activate<AFTER_RESIDUAL>(HAS_RESIDUAL ? value + residual : value, args.after_residual);
+}

@@ -1,0 +1,95 @@
+"""Kernels to machine code through NVRTC, with a disk cache that processes can share. It needs no GPU."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import platformdirs
+from cuda.bindings import nvrtc
+from cuda.core import Program, ProgramOptions
+
+from graphconv import cuda_kernels
+from graphconv.errors import DeviceError
+from graphconv.nodes.launches import Kernel
+
+KERNEL_FOLDER = Path(cuda_kernels.__file__).parent
+_OPTIONS = {"std": "c++17", "device_as_default_execution_space": True}
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("graphconv") / "kernels"
+
+
+def nvrtc_version() -> str:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise DeviceError("NVRTC, the CUDA compiler library, was not found: install graphconv's cuda extra") from error
+    return f"{major}.{minor}"
+
+
+def source_of(kernel: Kernel) -> str:
+    return f'#include "types.cuh"\n{kernel.constants}\n#include "{kernel.name}.cu"\n'
+
+
+def compile_kernels(kernels: Iterable[Kernel], capability: tuple[int, int]) -> dict[Kernel, bytes]:
+    """NVRTC releases the interpreter's lock, so threads compile side by side."""
+    distinct = list(dict.fromkeys(kernels))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        cubins = pool.map(functools.partial(compile_kernel, capability=capability), distinct)
+        return dict(zip(distinct, cubins, strict=True))
+
+
+def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    architecture = "sm_{}{}".format(*capability)
+    source = source_of(kernel)
+    key = hashlib.sha256(repr((source, architecture, _OPTIONS, _toolchain_digest())).encode()).hexdigest()
+    path = cache_folder() / f"{kernel.name}-{architecture}-{key[:32]}.bin"
+    cubin = _read_entry(path)
+    if cubin is None:
+        cubin = _run_nvrtc(kernel.name, source, architecture)
+        _write_entry(path, cubin)
+    return cubin
+
+
+@functools.cache
+def _toolchain_digest() -> str:
+    """Changes with the compiler, and with any kernel or header."""
+    digest = hashlib.sha256(nvrtc_version().encode())
+    for path in sorted(KERNEL_FOLDER.glob("*.cu*")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _run_nvrtc(name: str, source: str, architecture: str) -> bytes:
+    options = ProgramOptions(name=name, arch=architecture, include_path=str(KERNEL_FOLDER), **_OPTIONS)
+    try:
+        return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
+    except Exception as error:  # cuda.core does not export its error types
+        raise DeviceError(f"NVRTC {nvrtc_version()} could not compile {name}.cu for {architecture}: {error}") from error
+
+
+def _read_entry(path: Path) -> bytes | None:
+    """An entry starts with its checksum: the driver takes no length, and may crash on a cubin cut short."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == checksum else None
+
+
+def _write_entry(path: Path, cubin: bytes) -> None:
+    """Published by rename, so readers see all or nothing. A folder that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)

@@ -1,0 +1,172 @@
+"""The CUDA driver: devices, their primary contexts and memory, with failures as graphconv's errors."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import pycuda
+import pycuda.driver as cuda
+from cuda.bindings import driver as api
+from cuda.core.utils import StridedMemoryView
+
+from graphconv.devices import Device, describe_gpu
+from graphconv.dtypes import DType, dtype_name
+from graphconv.errors import DeviceError, InvalidValueError, OutOfMemoryError
+from graphconv.runtime.arrays import View
+from graphconv.runtime.cuda.compiler import nvrtc_version
+from graphconv.sizes import format_bytes
+from graphconv.tensors import TensorSpec
+
+_NON_BLOCKING_STREAM = 1
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a cuda.bindings call, which returns its status first."""
+    if result[0]:
+        if result[0] == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError("the GPU is out of memory: free some, or use a smaller batch")
+        raise DeviceError(f"the CUDA driver reported {result[0].name}")
+    return result[-1] if len(result) <= 2 else result[1:]
+
+
+def device_count() -> int:
+    try:
+        cuda.init()
+    except cuda.Error as error:
+        raise DeviceError(str(error)) from error
+    return int(cuda.Device.count())
+
+
+def describe(index: int) -> Device:
+    if index >= (count := device_count()):
+        raise DeviceError(f"the driver sees {count} GPU{'' if count == 1 else 's'}, counted from 0")
+    device = cuda.Device(index)
+
+    def attribute(name: str) -> int:
+        return int(device.get_attribute(getattr(cuda.device_attribute, name)))
+
+    return describe_gpu(
+        device.name(),
+        compute_capability=device.compute_capability(),
+        processors=attribute("MULTIPROCESSOR_COUNT"),
+        clock_hz=attribute("CLOCK_RATE") * 1e3,
+        # Memory moves data on both edges of its clock.
+        nominal_bandwidth=2 * attribute("MEMORY_CLOCK_RATE") * 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        cache_bytes=attribute("L2_CACHE_SIZE"),
+        shared_memory_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        index=index,
+    )
+
+
+def versions() -> dict[str, str]:
+    from graphconv.runtime.cuda.cublas import cublas_version
+
+    major, rest = divmod(cuda.get_driver_version(), 1000)
+    return {
+        "CUDA driver": f"{major}.{rest // 10}",
+        "NVRTC": nvrtc_version(),
+        "cuBLAS": cublas_version(),
+        "PyCUDA": pycuda.VERSION_TEXT,
+    }
+
+
+class Gpu:
+    """One GPU's primary context, which PyTorch, CuPy and JAX use too.
+
+    `with gpu:` makes it current on this thread, and puts back whichever was current before.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        # Held while work is queued or recorded, never while waiting for a run to end.
+        self.lock = threading.RLock()
+        self.context = cuda.Device(index).retain_primary_context()
+        with self:
+            # PyCUDA launches only on streams of its own. What it launches here is recorded as graphs.
+            self.stream = cuda.Stream(_NON_BLOCKING_STREAM)
+
+    def __enter__(self) -> None:
+        self.context.push()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        cuda.Context.pop()
+        if isinstance(error, cuda.Error):
+            raise DeviceError(f"cuda:{self.index}: {error}") from error
+
+    def release_with(self, owner: object, release: Callable[..., object], *arguments: object) -> None:
+        """Call `release` in this context once `owner` is collected, on whichever thread that happens."""
+
+        def in_context() -> None:
+            with self:
+                release(*arguments)
+
+        # At exit the driver frees everything, and may be gone before the finalizers run.
+        weakref.finalize(owner, in_context).atexit = False
+
+
+_gpus: dict[int, Gpu] = {}
+_gpus_lock = threading.Lock()
+
+
+def open_gpu(index: int) -> Gpu:
+    with _gpus_lock:
+        if index not in _gpus:
+            device_count()
+            try:
+                _gpus[index] = Gpu(index)
+            except cuda.Error as error:
+                raise DeviceError(f"cuda:{index} cannot be opened ({error}): see what nvidia-smi shows on it") from error
+        return _gpus[index]
+
+
+class Allocation:
+    """Device memory for as long as this object lives. Freeing it waits for the GPU's queued work."""
+
+    def __init__(self, gpu: Gpu, size: int, purpose: str, mend: str) -> None:
+        self.size = size
+        self.address = 0
+        if size == 0:
+            return
+        with gpu:
+            try:
+                memory = cuda.mem_alloc(size)
+            except (cuda.MemoryError, OverflowError):
+                free, total = cuda.mem_get_info()
+                raise OutOfMemoryError(
+                    f"cuda:{gpu.index} has {format_bytes(free)} free of {format_bytes(total)}, and the plan "
+                    f"needs {format_bytes(size)} for {purpose}: {mend}"
+                ) from None
+        self.address = int(memory)
+        gpu.release_with(self, memory.free)
+
+
+def new_event(gpu: Gpu, owner: object, *, timed: bool) -> Any:
+    """PyCUDA's events cannot be recorded on another library's stream, or inside a graph."""
+    flags = api.CUevent_flags.CU_EVENT_DEFAULT if timed else api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+    event = checked(api.cuEventCreate(flags))
+    gpu.release_with(owner, api.cuEventDestroy, event)
+    return event
+
+
+def device_of(address: int) -> int:
+    """The GPU that PyCUDA memory lies on. An empty array has no memory, and counts as the current GPU's."""
+    if address == 0:
+        return int(checked(api.cuCtxGetDevice()))
+    attributes = api.CUpointer_attribute
+    index = int(checked(api.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)))
+    context = checked(api.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_CONTEXT, address))
+    if int(context) not in (0, open_gpu(index).context.handle):
+        raise InvalidValueError(
+            "a GPUArray was allocated outside its GPU's primary context: "
+            "import pycuda.autoprimaryctx instead of pycuda.autoinit"
+        )
+    return index
+
+
+def dlpack_view(array: Any) -> View:
+    """The array's library makes the default stream wait until the data is ready."""
+    view = StridedMemoryView.from_dlpack(array, stream_ptr=_LEGACY_DEFAULT_STREAM)
+    strides = view.strides or TensorSpec.dense(view.shape, DType.UINT8).strides
+    return View(view.ptr, tuple(view.shape), tuple(strides), dtype_name(view.dtype), view.device_id)

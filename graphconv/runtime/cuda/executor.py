@@ -1,0 +1,181 @@
+"""The CUDA executor: one recorded graph for each workspace, replayed on the caller's stream."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pycuda.driver as cuda
+from cuda.bindings import driver as api
+
+from graphconv.errors import OutOfMemoryError
+from graphconv.nodes.base import Buffer
+from graphconv.planning.schedule import Arena, Schedule
+from graphconv.runtime.arguments import Argument, Arguments, Port, Signature
+from graphconv.runtime.arrays import DEFAULT_STREAM, HOST, stream_handle
+from graphconv.runtime.cuda import timing
+from graphconv.runtime.cuda.driver import Allocation, checked, versions
+from graphconv.runtime.cuda.launcher import work_of
+from graphconv.runtime.cuda.recording import Recording, is_capturing
+from graphconv.runtime.cuda.resources import Workspace, resources_of
+from graphconv.runtime.cuda.staging import Staging, is_usable_in_place
+from graphconv.runtime.executor import Executor, constant_data, host_array
+from graphconv.sizes import format_bytes
+from graphconv.timings import Timings
+
+_RECORDED_WORKSPACES = 8
+
+
+class CudaExecutor(Executor):
+    def __init__(self, schedule: Schedule, signature: Signature, *, shares_workspace: bool) -> None:
+        assert schedule.device.index is not None
+        self._schedule = schedule
+        self._resources = resources_of(schedule.device.index)
+        self._gpu, self._launcher = self._resources.gpu, self._resources.launcher
+        self._workspace = self._resources.shared_workspace if shares_workspace else Workspace(self._gpu)
+        self._output_ports = list(signature.outputs.values())
+        self._ports = [*signature.inputs, *self._output_ports]
+        self._recordings: dict[int, Recording] = {}
+        self._persistent = Allocation(
+            self._gpu, schedule.persistent.size, "its constants", "free some, or plan with a lower constant_limit"
+        )
+        self._work = work_of(schedule.steps)
+        self._run_setup()
+
+    def run(self, arguments: Arguments, stream: Any) -> dict[str, Any]:
+        inputs, given, workspace, leader = arguments
+        chosen = None if stream is None else stream_handle(stream)
+        on_gpu = leader is not None and leader.view.device != HOST
+        handle = self._current_stream(leader) if chosen is None else chosen
+
+        # Libraries allocate in contexts of their own making, so this comes before ours is entered.
+        results = {}
+        addresses = [argument.view.address for argument in inputs]
+        in_place = on_gpu
+        for port in self._output_ports:
+            if port.name in given:
+                results[port.name] = given[port.name].array
+                addresses.append(given[port.name].view.address)
+            else:
+                results[port.name] = result = self._new_result(port, leader, chosen)
+                if leader is not None and on_gpu:
+                    view = leader.kind.view(result)
+                    addresses.append(view.address)
+                    in_place &= view.strides == port.spec.strides
+        for argument in (*inputs, *given.values()):
+            in_place &= is_usable_in_place(argument) and argument.kind.has_streams
+
+        with self._gpu:
+            capturing = is_capturing(handle)
+            if in_place and not capturing:
+                self._replay(handle, addresses, workspace)
+                return results
+            outputs = [given.get(port.name) or port.bind(results[port.name]) for port in self._output_ports]
+            self._run_staged(handle, capturing, inputs, outputs, workspace)
+        if leader is not None and not on_gpu:
+            for name in results.keys() - given.keys():
+                results[name] = leader.kind.from_numpy(results[name], leader.array)
+        return results
+
+    def time(self, arguments: Arguments, repeats: int) -> Timings:
+        stream = self._current_stream(arguments.leader)
+        with self._gpu.lock, self._gpu, Staging(self._resources, stream, capturing=False) as staging:
+            arrays = self._stage_inputs(staging, arguments.inputs)
+            arrays += [staging.allocate(port.spec.nbytes) for port in self._output_ports]
+            workspace = self._workspace.address(self._schedule.workspace.size)
+            addresses = self._addresses(arrays, workspace)
+            checked(api.cuStreamWaitEvent(stream, self._resources.last_use(workspace).event, 0))
+            checked(api.cuStreamSynchronize(stream))
+            # Once without a graph, where Nsight's tools see each launch inside its NVTX range.
+            self._launcher.run_now(self._work, addresses)
+            totals = timing.time_runs(self._launcher, self._work, addresses, stream, repeats)
+            nodes = timing.time_nodes(self._launcher, self._work, addresses, stream, repeats)
+        return Timings(nodes, totals, self._schedule.device, versions())
+
+    def _run_setup(self) -> None:
+        schedule = self._schedule
+        work = work_of(schedule.setup)
+        self._launcher.load([*work, *self._work])
+        scratch = Allocation(self._gpu, schedule.setup_scratch.size, "its weights as given", "free some")
+        addresses = _placed(schedule.persistent, self._persistent.address)
+        addresses |= _placed(schedule.setup_scratch, scratch.address)
+        with self._gpu.lock, self._gpu:
+            for buffer, constant in schedule.constants.items():
+                if buffer in addresses and buffer.size:
+                    data = constant_data(constant).reshape(-1).view("uint8")
+                    cuda.memcpy_htod_async(addresses[buffer], data, self._gpu.stream)
+            self._launcher.run_now(work, addresses)
+
+    def _current_stream(self, leader: Argument | None) -> int:
+        if leader is None or leader.view.device == HOST:
+            return DEFAULT_STREAM
+        return leader.kind.current_stream(leader.view.device)
+
+    def _new_result(self, port: Port, leader: Argument | None, stream: int | None) -> Any:
+        try:
+            if leader is None or leader.view.device == HOST:
+                return host_array(port.spec)
+            return leader.kind.empty(port.spec, leader.array, stream)
+        except Exception as error:
+            # Each library has its own type for it, and they share no base.
+            if "MemoryError" not in type(error).__name__:
+                raise
+            raise OutOfMemoryError(
+                f"run: there is no room for output {port.name!r}, of {format_bytes(port.spec.nbytes)}: "
+                "free some memory, or use a smaller batch"
+            ) from error
+
+    def _replay(self, stream: int, addresses: list[int], workspace: Argument | None) -> None:
+        with self._gpu.lock:
+            base = self._workspace.address(self._schedule.workspace.size) if workspace is None else workspace.low
+            recording = self._recordings.get(base) or self._record(addresses, base)
+            event = self._resources.last_use(base).event
+            checked(api.cuStreamWaitEvent(stream, event, 0))
+            recording.replay(stream, addresses)
+            checked(api.cuEventRecord(event, stream))
+
+    def _run_staged(
+        self, stream: int, capturing: bool, inputs: list[Argument], outputs: list[Argument], workspace: Argument | None
+    ) -> None:
+        must_wait = not all(argument.kind.has_streams for argument in (*inputs, *outputs))
+        if must_wait:
+            checked(api.cuStreamSynchronize(DEFAULT_STREAM))
+        with Staging(self._resources, stream, capturing) as staging:
+            specs = [port.spec for port in self._output_ports]
+            targets = list(map(staging.place, outputs, specs))
+            addresses = self._stage_inputs(staging, inputs) + targets
+            if capturing:
+                # The caller's graph will run when we cannot order it, so it gets a workspace of its own.
+                base = staging.allocate(self._schedule.workspace.size) if workspace is None else workspace.low
+                with self._gpu.lock:
+                    recording = self._recordings.get(base) or self._record(addresses, base)
+                    recording.add_to_capture(stream, addresses)
+            else:
+                self._replay(stream, addresses, workspace)
+            for output, spec, target in zip(outputs, specs, targets, strict=True):
+                staging.copy_out(output, spec, target)
+        if must_wait:
+            checked(api.cuStreamSynchronize(stream))
+
+    def _stage_inputs(self, staging: Staging, inputs: Sequence[Argument]) -> list[int]:
+        addresses = []
+        for argument, port in zip(inputs, self._ports, strict=False):
+            addresses.append(staging.place(argument, port.spec))
+            staging.copy_in(argument, port.spec, addresses[-1])
+        return addresses
+
+    def _record(self, arrays: Sequence[int], workspace: int) -> Recording:
+        if len(self._recordings) >= _RECORDED_WORKSPACES:
+            del self._recordings[next(iter(self._recordings))]
+        movable = [port.buffer for port in self._ports]
+        self._recordings[workspace] = Recording(self._launcher, self._work, self._addresses(arrays, workspace), movable)
+        return self._recordings[workspace]
+
+    def _addresses(self, arrays: Sequence[int], workspace: int) -> dict[Buffer, int]:
+        return (
+            {port.buffer: address for port, address in zip(self._ports, arrays, strict=True)}
+            | _placed(self._schedule.workspace, workspace)
+            | _placed(self._schedule.persistent, self._persistent.address)
+        )
+
+
+def _placed(arena: Arena, base: int) -> dict[Buffer, int]:
+    return {buffer: base + record.offset for buffer, record in arena.records.items()}

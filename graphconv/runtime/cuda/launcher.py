@@ -1,0 +1,73 @@
+"""Launching the nodes' work on a GPU's own stream: kernels by PyCUDA, and GEMMs by cuBLAS."""
+
+import ctypes
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import nvtx
+import pycuda.driver as cuda
+
+from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.launches import Kernel, KernelLaunch, Launch
+from graphconv.runtime.cuda.compiler import compile_kernels
+from graphconv.runtime.cuda.cublas import Cublas
+from graphconv.runtime.cuda.driver import Gpu
+
+
+class Work(NamedTuple):
+    """One launch of a node: the whole of it, or one slice."""
+
+    node: str
+    launch: Launch
+
+
+def work_of(steps: Iterable[Step]) -> list[Work]:
+    return [Work(node.name, node.cuda_launch(span)) for step in steps for span in step.spans() for node in step.nodes]
+
+
+class Launcher:
+    """The kernels loaded on one GPU. They stay loaded, as graphs that callers captured may point at them."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._functions: dict[Kernel, Any] = {}
+        with gpu:
+            self._cublas = Cublas(gpu.stream.handle)
+
+    def load(self, work: Sequence[Work]) -> None:
+        launches = {
+            launch.kernel: launch
+            for _, launch in work
+            if isinstance(launch, KernelLaunch) and launch.kernel not in self._functions
+        }
+        cubins = compile_kernels(launches, cuda.Device(self.gpu.index).compute_capability())
+        with self.gpu.lock, self.gpu:
+            for kernel in cubins.keys() - self._functions.keys():
+                function = cuda.module_from_buffer(cubins[kernel]).get_function(kernel.name)
+                self._functions[kernel] = function.prepare([f"{ctypes.sizeof(launches[kernel].arguments)}s"])
+
+    def enqueue(self, work: Work, addresses: Mapping[Buffer, int]) -> None:
+        """The caller holds the GPU's lock, in its context."""
+        launch = work.launch
+        with nvtx.annotate(work.node.encode("ascii", "backslashreplace").decode(), domain="graphconv"):
+            if isinstance(launch, KernelLaunch):
+                self._functions[launch.kernel].prepared_async_call(
+                    (launch.blocks, 1), (*launch.block, 1), self.gpu.stream, bytes(bound_arguments(launch, addresses))
+                )
+            else:
+                self._cublas.enqueue(launch, addresses)
+
+    def run_now(self, work: Sequence[Work], addresses: Mapping[Buffer, int]) -> None:
+        """Launch without a graph, and wait for the end."""
+        with self.gpu.lock, self.gpu:
+            for item in work:
+                self.enqueue(item, addresses)
+            self.gpu.stream.synchronize()
+
+
+def bound_arguments(launch: KernelLaunch, addresses: Mapping[Buffer, int]) -> ctypes.Structure:
+    """A copy of the kernel's arguments with the pointers filled in."""
+    arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
+    for field, buffer in launch.pointers.items():
+        setattr(arguments, field, addresses[buffer])
+    return arguments

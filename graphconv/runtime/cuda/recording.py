@@ -1,0 +1,113 @@
+"""Launches recorded once as a CUDA graph, and replayed on any stream with any arrays."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cuda.bindings import driver as api
+
+from graphconv.nodes.base import Buffer
+from graphconv.nodes.launches import KernelLaunch
+from graphconv.runtime.cuda.driver import checked
+from graphconv.runtime.cuda.launcher import Launcher, Work, bound_arguments
+
+# Other libraries may allocate and free, on this thread or another, while we record.
+_RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_INTO_THE_GRAPH = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+_REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+
+
+class _MovableKernel:
+    """A kernel node that points at arrays whose addresses change from run to run."""
+
+    def __init__(self, node: Any, arguments: ctypes.Structure, slots: dict[str, int]) -> None:
+        self.node = node
+        self._arguments = arguments
+        self._slots = tuple(slots.items())
+        self._argument_list = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+        self.parameters = checked(api.cuGraphKernelNodeGetParams(node))
+        self.parameters.extra = 0
+        self.parameters.kernelParams = ctypes.addressof(self._argument_list)
+
+    def point_at(self, addresses: Sequence[int], previous: Sequence[int]) -> bool:
+        """Whether the kernel's arguments changed."""
+        moved = False
+        for field, slot in self._slots:
+            if addresses[slot] != previous[slot]:
+                setattr(self._arguments, field, addresses[slot])
+                moved = True
+        return moved
+
+
+class Recording:
+    """The `movable` buffers get an address at each replay; the rest keep the ones they were recorded with.
+
+    With `marks`, one event more than there is work, each launch lies between two of them.
+    Callers hold the GPU's lock, in its context.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        work: Sequence[Work],
+        addresses: Mapping[Buffer, int],
+        movable: Sequence[Buffer] = (),
+        marks: Sequence[Any] = (),
+    ) -> None:
+        gpu, slots = launcher.gpu, {buffer: slot for slot, buffer in enumerate(movable)}
+        stream = gpu.stream.handle
+        self._addresses: Sequence[int] = [addresses[buffer] for buffer in movable]
+        self._kernels: list[_MovableKernel] = []
+        checked(api.cuStreamBeginCapture(stream, _RELAXED))
+        try:
+            for index, item in enumerate(work):
+                if marks:
+                    checked(api.cuEventRecordWithFlags(marks[index], stream, _INTO_THE_GRAPH))
+                launcher.enqueue(item, addresses)
+                if isinstance(item.launch, KernelLaunch):
+                    pointers = item.launch.pointers.items()
+                    if fields := {field: slots[buffer] for field, buffer in pointers if buffer in slots}:
+                        _, (node,) = _capture_frontier(stream)
+                        self._kernels.append(_MovableKernel(node, bound_arguments(item.launch, addresses), fields))
+            if marks:
+                checked(api.cuEventRecordWithFlags(marks[-1], stream, _INTO_THE_GRAPH))
+        finally:
+            ending = api.cuStreamEndCapture(stream)
+        self._graph = checked(ending)
+        gpu.release_with(self, api.cuGraphDestroy, self._graph)
+        self._executable = checked(api.cuGraphInstantiate(self._graph, 0))
+        gpu.release_with(self, api.cuGraphExecDestroy, self._executable)
+
+    def replay(self, stream: Any, addresses: Sequence[int] = ()) -> None:
+        """The driver orders a replay after the one before, and replays under way keep their addresses."""
+        if addresses and addresses != self._addresses:
+            self._move(addresses)
+        checked(api.cuGraphLaunch(self._executable, stream))
+
+    def add_to_capture(self, stream: Any, addresses: Sequence[int]) -> None:
+        """A stream that its owner is capturing takes no replay, so a copy of our graph joins theirs."""
+        self._move(addresses)
+        for kernel in self._kernels:
+            checked(api.cuGraphKernelNodeSetParams(kernel.node, kernel.parameters))
+        graph, frontier = _capture_frontier(stream)
+        child = checked(api.cuGraphAddChildGraphNode(graph, frontier, len(frontier), self._graph))
+        checked(api.cuStreamUpdateCaptureDependencies(stream, [child], None, 1, _REPLACE_DEPENDENCIES))
+
+    def _move(self, addresses: Sequence[int]) -> None:
+        # Should this be cut short, the next replay sets every pointer.
+        previous, self._addresses = self._addresses, [-1] * len(addresses)
+        for kernel in self._kernels:
+            if kernel.point_at(addresses, previous):
+                checked(api.cuGraphExecKernelNodeSetParams(self._executable, kernel.node, kernel.parameters))
+        self._addresses = addresses
+
+
+def is_capturing(stream: Any) -> bool:
+    return bool(checked(api.cuStreamIsCapturing(stream)))
+
+
+def _capture_frontier(stream: Any) -> tuple[Any, list[Any]]:
+    """The graph that a stream is capturing, and the nodes that its next one will follow."""
+    _, _, graph, nodes, *_ = checked(api.cuStreamGetCaptureInfo(stream))
+    # The driver reuses the array behind these handles, so take their values.
+    return graph, [api.CUgraphNode(int(node)) for node in nodes]
