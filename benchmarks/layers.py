@@ -150,7 +150,7 @@ def main() -> int:
     try:
         device = resolve_device(options.device, None, "benchmark")
         if device.is_gpu:
-            peer = f"cuDNN {torch.backends.cudnn.version()}"
+            peer = f"cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
         else:
             from graphconv.runtime.cpu.ceilings import measured_cpu
 

@@ -1,34 +1,36 @@
 // V = Bᵀ x B for a channels-first x.
 //
-// A block takes a few tiles and one word of channels for each lane of a warp. It reads with lanes along
+// A block takes a few tiles and LANES channels for each lane of a warp. It reads with lanes along
 // the image's rows, turns the data in shared memory, and writes with a warp per tile and lanes along channels.
+#include "guarded.cuh"
 #include "winograd_input.cuh"
 
 constexpr int BLOCK_TILES = THREAD_LIMIT / WARP;
 constexpr int SLOTS = BLOCK_TILES * SOURCE;
 constexpr int SLOT_ROUNDS = ceil_div(SLOTS, WARP);
-constexpr int WORDS_PER_WARP = WARP / BLOCK_TILES;
-static_assert(sizeof(Pack<Source, LANES>) == 4, "a lane's channels fill one bank of shared memory");
+constexpr int PER_WORD = 4 / sizeof(Source);
+constexpr int LANE_WORDS = LANES / PER_WORD;
+constexpr int WORDS_PER_WARP = WARP * LANE_WORDS / BLOCK_TILES;
 
-// One spare word to a slot keeps both the writes down a column and the reads along a row free of conflicts.
-using StagedTiles = unsigned[SLOTS][WARP + 1];
+// One spare word to a slot, and a lane's words a warp apart, keep writes and reads free of bank conflicts.
+using StagedTiles = unsigned[SLOTS][WARP * LANE_WORDS + 1];
 
 inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS], int block_column, StagedTiles& staged) {
-  const int lane = threadIdx.x, first_word = threadIdx.y * WORDS_PER_WARP;
+  const unsigned lane = threadIdx.x, first_word = threadIdx.y * WORDS_PER_WARP;
   // Padding channels read channel 0 and are masked afterwards, which costs less than a test at each load.
-  const Source* channels[WORDS_PER_WARP][LANES];
+  const Source* channels[WORDS_PER_WARP][PER_WORD];
   unsigned masks[WORDS_PER_WARP] = {};
 #pragma unroll
   for (int word = 0; word < WORDS_PER_WARP; ++word)
 #pragma unroll
-    for (int half = 0; half < LANES; ++half) {
-      const int channel = args.layout.channel_of(block_column + (first_word + word) * LANES + half);
+    for (int half = 0; half < PER_WORD; ++half) {
+      const int channel = args.layout.channel_of(block_column + (first_word + word) * PER_WORD + half);
       channels[word][half] = args.x + max(channel, 0) * args.x_strides.channel;
-      if (channel >= 0) masks[word] |= LANES == 1 ? ~0u : 0xffffu << 16 * half;
+      if (channel >= 0) masks[word] |= PER_WORD == 1 ? ~0u : 0xffffu << 16 * half;
     }
 
   // All loads come before the first store, so that they are in flight together.
-  unsigned bits[SLOT_ROUNDS][WORDS_PER_WARP][LANES] = {};
+  unsigned bits[SLOT_ROUNDS][WORDS_PER_WARP][PER_WORD];
 #pragma unroll
   for (int round = 0; round < SLOT_ROUNDS; ++round) {
     const int slot = round * WARP + lane;
@@ -36,8 +38,8 @@ inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS],
 #pragma unroll
     for (int word = 0; word < WORDS_PER_WARP; ++word)
 #pragma unroll
-      for (int half = 0; half < LANES; ++half)
-        if (offset != NOWHERE) bits[round][word][half] = Pack<Source, 1>::load(channels[word][half] + offset).words[0];
+      for (int half = 0; half < PER_WORD; ++half)
+        bits[round][word][half] = load_bits_if(offset != NOWHERE, bytes_after(channels[word][half], offset));
   }
 #pragma unroll
   for (int round = 0; round < SLOT_ROUNDS; ++round) {
@@ -45,8 +47,10 @@ inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS],
     if (SLOTS % WARP != 0 && slot >= SLOTS) break;
 #pragma unroll
     for (int word = 0; word < WORDS_PER_WARP; ++word) {
-      const unsigned(&halves)[LANES] = bits[round][word];
-      staged[slot][first_word + word] = masks[word] & (LANES == 1 ? halves[0] : __byte_perm(halves[0], halves[LANES - 1], 0x5410));
+      const unsigned(&halves)[PER_WORD] = bits[round][word];
+      const unsigned index = first_word + word;
+      staged[slot][index % LANE_WORDS * WARP + index / LANE_WORDS] =
+          masks[word] & (PER_WORD == 1 ? halves[0] : __byte_perm(halves[0], halves[PER_WORD - 1], 0x5410));
     }
   }
 }
@@ -62,7 +66,7 @@ inline float sample_peak(const Arguments& args, int sample) {
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
     winograd_input_transposing(const __grid_constant__ Arguments args) {
-  __shared__ int64 offsets[SLOTS];
+  __shared__ int64 offsets[SLOTS];  // in bytes
   __shared__ StagedTiles staged;
   const unsigned column_blocks = ceil_div(args.layout.columns(), WARP * LANES);
   const int lane = threadIdx.x, row = blockIdx.x / column_blocks * BLOCK_TILES + threadIdx.y;
@@ -72,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
   const float peak = SCALED ? sample_peak(args, window.sample) : 0.0f;
   for (int position = lane; position < SOURCE; position += WARP)
     offsets[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)] =
-        window.holds(position) ? window.offset(position, args.x_strides) : NOWHERE;
+        window.holds(position) ? window.offset(position, args.x_strides) * int64(sizeof(Source)) : NOWHERE;
   __syncthreads();
   stage_channels(args, offsets, block_column, staged);
   __syncthreads();
@@ -83,6 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
   InputTile tile;
 #pragma unroll
   for (int position = 0; position < SOURCE; ++position)
-    tile[position].words[0] = staged[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)][lane];
+#pragma unroll
+    for (int word = 0; word < LANE_WORDS; ++word)
+      tile[position].words[word] = staged[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)][word * WARP + lane];
   transform_into_v(args, tile, exponent, row, column);
 }

@@ -2,14 +2,16 @@
 //
 // A block reads with lanes along channels, turns the results in shared memory, and then reads the
 // residual and writes y with lanes along the image's rows.
+#include "guarded.cuh"
 #include "winograd_output.cuh"
 
 constexpr int SLOTS = BLOCK_TILES * TARGET;
 constexpr int SLOT_ROUNDS = ceil_div(SLOTS, WARP);
 constexpr int COLUMNS_PER_WARP = WARP * LANES / BLOCK_TILES;
+constexpr int64 RESULT_BYTES = sizeof(Result);
 
 struct Staged {
-  int64 y_offsets[SLOTS], residual_offsets[HAS_RESIDUAL ? SLOTS : 1];
+  int64 y_offsets[SLOTS], residual_offsets[HAS_RESIDUAL ? SLOTS : 1];  // in bytes
   // One spare word to a slot keeps both the writes along a row and the reads down a column free of conflicts.
   float values[SLOTS][WARP * LANES + 1];
 
@@ -36,20 +38,18 @@ inline void write_channels(const Arguments& args, int block_column, Staged& stag
     const Result* residual = args.residual + channel * args.residual_strides.channel;
 #pragma unroll
     for (int round = 0; round < SLOT_ROUNDS; ++round)
-      if (y_offsets[round] != NOWHERE) residuals[index][round] = Pack<Result, 1>::load(residual + residual_offsets[round]);
+      residuals[index][round].words[0] = load_bits_if(y_offsets[round] != NOWHERE, bytes_after(residual, residual_offsets[round]));
   }
 
 #pragma unroll
   for (int index = 0; index < COLUMNS_PER_WARP; ++index) {
     const int channel = args.layout.channel_of(block_column + first_column + index);
-    if (channel < 0) continue;
     Result* y = args.y + channel * args.y_strides.channel;
 #pragma unroll
     for (int round = 0; round < SLOT_ROUNDS; ++round) {
       const int slot = SLOTS % WARP == 0 ? round * WARP + threadIdx.x : min(round * WARP + threadIdx.x, SLOTS - 1);
       const float value = finish(args, staged.at(slot, first_column + index), residuals[index][round][0]);
-      const auto result = Pack<Result, 1>::rounded({value});
-      if (y_offsets[round] != NOWHERE) result.store(y + y_offsets[round]);
+      store_if(channel >= 0 & y_offsets[round] != NOWHERE, bytes_after(y, y_offsets[round]), value);
     }
   }
 }
@@ -74,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(WARP * BLOCK_TILES)
   const OutputWindow window(args.grid, place.row);
   for (int position = threadIdx.x; position < TARGET; position += WARP) {
     const int slot = OutputWindow::slot<BLOCK_TILES>(threadIdx.y, position);
-    staged.y_offsets[slot] = has_tile && window.holds(position) ? window.offset(position, args.y_strides) : NOWHERE;
-    if constexpr (HAS_RESIDUAL) staged.residual_offsets[slot] = window.offset(position, args.residual_strides);
+    staged.y_offsets[slot] = has_tile && window.holds(position) ? window.offset(position, args.y_strides) * RESULT_BYTES : NOWHERE;
+    if constexpr (HAS_RESIDUAL) staged.residual_offsets[slot] = window.offset(position, args.residual_strides) * RESULT_BYTES;
   }
   __syncthreads();
   write_channels(args, place.block_column, staged);

@@ -32,7 +32,8 @@ def conv_backward_data(problem: ConvProblem, dy: NDArray[Any], w: NDArray[Any]) 
         slice(before, before + size)
         for (before, _), size in zip(problem.padding, problem.x.shape[2:], strict=True)
     )
-    return padded[(..., *inside)].reshape(problem.x.shape)
+    unpadded: _Index = (..., *inside)
+    return padded[unpadded].reshape(problem.x.shape)
 
 
 def conv_backward_weights(problem: ConvProblem, x: NDArray[Any], dy: NDArray[Any]) -> Float64:

@@ -99,7 +99,7 @@ class Step:
     """One element of a schedule: nodes of equal extent, run in turn on each slice of it.
 
     Buffers that pass between the nodes of a step hold one slice, starting at row 0. On the CPU,
-    `workers` threads take slices side by side.
+    `workers` threads take slices side by side; a buffer that they share has a row for every unit.
     """
 
     nodes: tuple[Node, ...]

@@ -58,9 +58,9 @@ class BatchedGemm(Node):
         return self.u.spec.dtype is DType.FLOAT16
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import batched_gemm
+        from graphconv.nodes.cpu.batched_gemm import run
 
-        batched_gemm.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         first, count, rows = (*span, self.rows) if self.by_matrix else (0, self.matrices, span.length)
@@ -79,5 +79,4 @@ class BatchedGemm(Node):
             columns=self.columns,
             depth=self.depth,
             factor=self.factor,
-            scratch=self.scratch,
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphconv.activations import IDENTITY, Activation
 from graphconv.nodes.base import Buffer, Memory, Node, Span
-from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Launch, kernel_launch
+from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Constants, Launch, kernel_launch
 from graphconv.sizes import ceil_div
 from graphconv.tensors import MOST_AXES, Shape
 
@@ -81,15 +81,15 @@ class ElementwiseMap(Node):
         return tuple(axes) or (Axis(1, (1,) * len(specs)),)
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import elementwise
+        from graphconv.nodes.cpu.elementwise import run
 
-        elementwise.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         a, b = self.operands[0], self.operands[-1]
         y_strides, *operand_strides = zip(*(axis.strides for axis in self.axes), strict=True)
         lanes = self._lanes(span)
-        constants = {
+        constants: Constants = {
             "Result": self.y.spec.dtype,
             "First": a.spec.dtype,
             "Second": b.spec.dtype,

@@ -55,7 +55,6 @@ class GemmLaunch:
     columns: int
     depth: int
     factor: float
-    scratch: Buffer | None
 
 
 Launch = KernelLaunch | GemmLaunch

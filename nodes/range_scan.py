@@ -70,9 +70,9 @@ class RangeScan(Node):
         return self.x.spec.nbytes + self.peaks.spec.nbytes
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import range_scan
+        from graphconv.nodes.cpu.range_scan import run
 
-        range_scan.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         x, parts = self.x.spec, self.peaks.spec.shape[1]

@@ -56,9 +56,9 @@ class WinogradFilter(WinogradStage):
         return self.w.spec.nbytes + self.u.spec.nbytes
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import winograd_filter
+        from graphconv.nodes.cpu.winograd_filter import run
 
-        winograd_filter.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         w = self.w.spec

@@ -16,7 +16,9 @@ from graphconv.nodes.winograd_stage import (
 )
 from graphconv.sizes import ceil_div, round_up
 
-KNOBS: dict[str, int] = {}
+# Small blocks let more tiles overlap their loads and their arithmetic.
+_BLOCK_THREADS = 128
+_MOST_TRANSPOSED_TILES = 8
 
 
 class _Arguments(ctypes.Structure):
@@ -67,9 +69,9 @@ class WinogradInput(WinogradStage):
         return self.x.spec.nbytes + self.bytes_over_all_tiles(self.v)
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import winograd_input
+        from graphconv.nodes.cpu.winograd_input import run
 
-        winograd_input.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         x, positions = self.x.spec, self.tiling.positions
@@ -78,16 +80,17 @@ class WinogradInput(WinogradStage):
         # A block that transposes sees few channels, so it cannot find a tile's scale by itself.
         transposes = not x.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
         if transposes:
-            lanes = 4 // x.dtype.itemsize
-            block = (WARP, min(KNOBS.get("in_tb", 16), tiles_per_transposing_block(1, positions)))
+            words = 2 if positions <= 20 else 1
+            lanes = words * 4 // x.dtype.itemsize
+            block = (WARP, min(_MOST_TRANSPOSED_TILES, tiles_per_transposing_block(words, positions)))
             thread_limit = block[0] * block[1]
             blocks = ceil_div(span.length, block[1]) * ceil_div(row_length, WARP * lanes)
         else:
-            lanes = channel_lanes(KNOBS.get("in_lanes", 4 if positions <= 20 else 2), layout.channels, x)
-            thread_limit = KNOBS.get("in_limit", _thread_limit(positions * lanes))
+            lanes = channel_lanes(4 if positions <= 36 else 2, layout.channels, x)
+            thread_limit = _thread_limit(positions * lanes)
             rounds = ceil_div(row_length, lanes * thread_limit)
             team = round_up(ceil_div(row_length, lanes * rounds), WARP)
-            block = (team, max(1, KNOBS.get("in_block", 128) // team))
+            block = (team, max(1, _BLOCK_THREADS // team))
             blocks = ceil_div(span.length, block[1]) * rounds
         constants = {
             **self.common_constants(layout),

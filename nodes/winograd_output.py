@@ -16,7 +16,7 @@ from graphconv.nodes.winograd_stage import (
 )
 from graphconv.sizes import ceil_div
 
-KNOBS: dict[str, int] = {}
+_BLOCK_TILES = 4
 
 
 class _Arguments(ctypes.Structure):
@@ -72,23 +72,21 @@ class WinogradOutput(WinogradStage):
         return self.bytes_over_all_tiles(self.m) + sum(buffer.spec.nbytes for buffer in tensors)
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
-        from graphconv.nodes.cpu import winograd_output
+        from graphconv.nodes.cpu.winograd_output import run
 
-        winograd_output.run(self, memory, span)
+        run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
         y, residual = self.y.spec, (self.residual or self.y).spec
         layout = DomainLayout.of(self.m, channels=y.shape[1] // self.m.spec.shape[1])
         if y.channels_last:
-            widest = KNOBS.get("out_lanes", 4 if self.tiling.positions <= 20 else 2)
-            lanes = channel_lanes(widest, layout.channels, y, residual)
-            block = (WARP, KNOBS.get("out_block", 128) // WARP)
+            lanes = channel_lanes(4 if self.tiling.positions <= 36 else 2, layout.channels, y, residual)
+            block = (WARP, _BLOCK_TILES)
         else:
-            lanes = 4 // self.m.spec.dtype.itemsize
-            block = (
-                WARP,
-                min(KNOBS.get("out_tb", 16), tiles_per_transposing_block(lanes, self.tiling.tile_outputs)),
-            )
+            # Small tiles take more channels, to spread the work of finding a tile over enough values.
+            words = 2 if self.tiling.tile_outputs <= 6 and y.dtype.itemsize == 2 else 1
+            lanes = words * 4 // self.m.spec.dtype.itemsize
+            block = (WARP, tiles_per_transposing_block(lanes, self.tiling.tile_outputs))
         constants = {
             **self.common_constants(layout),
             "Product": self.m.spec.dtype,

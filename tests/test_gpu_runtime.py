@@ -133,6 +133,14 @@ def test_inside_a_pytorch_graph(graph, plan, own_workspace, strided):
         assert_right(graph, y, seed)
 
 
+def test_a_first_run_inside_a_pytorch_graph(graph, plan):
+    x, captured = on_gpu(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        y = plan.run({"x": x})["y"]
+    captured.replay()
+    assert_right(graph, y)
+
+
 def test_memory_stays_flat(plan):
     inputs = [on_gpu(seed) for seed in range(3)]
 

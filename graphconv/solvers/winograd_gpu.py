@@ -19,7 +19,6 @@ _CHANNEL_MULTIPLE = 8
 # Below this a launch does next to nothing, and the launches run into the hundreds of thousands.
 _SMALLEST_SLICE = 16
 
-KNOBS: dict[str, int] = {}
 
 
 def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
@@ -35,12 +34,7 @@ def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_fligh
         channel_multiple=_CHANNEL_MULTIPLE,
         scan_parts=parts_per_sample(x, device.processors) if scans else 0,
     )
-    gemm = nodes.gemm
-    if KNOBS.get("gemm_scratch"):
-        gemm = dataclasses.replace(
-            gemm, scratch=site.new_buffer("s", TensorSpec.dense((KNOBS["gemm_scratch"],), DType.UINT8))
-        )
     steps = [Step.whole(node) for node in (nodes.filter, nodes.scan) if node is not None]
-    stages = (nodes.input, gemm, nodes.output)
+    stages = (nodes.input, nodes.gemm, nodes.output)
     # Apart, the stages let y take the place of x or V.
     return steps + ([Step.whole(stage) for stage in stages] if slices == 1 else [Step(stages, rows)])

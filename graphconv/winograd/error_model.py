@@ -16,16 +16,16 @@ from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import AxisTiling, Tiling
 
 # The three transforms' own fp32 arithmetic.
-_TRANSFORM_ERROR = 8e-8
+_TRANSFORM_ERROR = 7e-8
 # What hi + lo loses of both operands, with the dropped lo·lo product.
-_SPLIT_ERROR = 1e-7
+_SPLIT_ERROR = 7e-8
 # An fp32 sum that rounds to nearest errs by this much, times the root of its length.
-_SUM_ERROR = 1.7e-8
+_SUM_ERROR = 1.8e-8
 # BLAS on the CPU sums blocks of about this many terms on their own, which stops that growth.
 _BLAS_BLOCK = 384
-# Tensor cores truncate. Per term: the drift towards zero, and the noise around it (times the root).
-_TENSOR_CORE_DRIFT = 1.9e-9
-_TENSOR_CORE_NOISE = 1e-8
+# Tensor cores truncate. Per term, on an H100: the drift towards zero, and the noise around it (times the root).
+_TENSOR_CORE_DRIFT = 1.2e-9
+_TENSOR_CORE_NOISE = 8.5e-9
 
 
 def predicted_error(tiling: Tiling, domain: Domain, channels: int, result: DType, device: Device) -> float:
@@ -51,7 +51,7 @@ def axis_gain(axis: AxisTiling) -> float:
         has_input = (steps >= axis.pad_before) & (steps < axis.pad_before + axis.input_size)
         has_output = steps[: transform.outputs] < axis.output_size
         noise += count * has_output @ output_power @ (filter_power * (input_power @ has_input))
-        signal += count * has_output @ np.convolve(has_input, np.ones(transform.taps), "valid")
+        signal += count * float(has_output @ np.convolve(has_input, np.ones(transform.taps), "valid"))
     return math.sqrt(noise / signal) if signal else 1.0
 
 

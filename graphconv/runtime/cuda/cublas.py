@@ -33,6 +33,8 @@ class Cublas:
                 f"cuBLAS could not start ({error}): install graphconv's cuda extra, or free some GPU memory"
             ) from error
         cublas.set_stream(self._handle, stream)
+        # Overlapping runs would share cuBLAS's own workspace, and batched GEMMs are as fast with none.
+        cublas.set_workspace(self._handle, 0, 0)
         # Otherwise a split sum may be added up in fp16 where the product is fp16.
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
@@ -43,12 +45,9 @@ class Cublas:
             return address, _DATA_TYPES[dtype], matrices.row_stride, matrices.matrix_stride
 
         alpha, beta = ctypes.c_float(gemm.factor), ctypes.c_float(0)
-        # Left to itself cuBLAS would use a workspace of its own, which overlapping runs would share.
-        scratch = (0, 0) if gemm.scratch is None else (addresses[gemm.scratch], gemm.scratch.size)
         # fp32 means fp32: the pedantic type keeps environment variables from bringing in TF32.
         is_fp32 = gemm.left.buffer.spec.dtype is DType.FLOAT32
         try:
-            cublas.set_workspace(self._handle, *scratch)
             # cuBLAS is column-major, so it computes productᵀ = right · leftᵀ.
             cublas.gemm_strided_batched_ex(
                 self._handle,

@@ -1,8 +1,9 @@
 """The CUDA driver: devices, their primary contexts and memory, with failures as graphconv's errors."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pycuda
@@ -18,6 +19,8 @@ from graphconv.runtime.cuda.compiler import nvrtc_version
 from graphconv.sizes import format_bytes
 from graphconv.tensors import TensorSpec
 
+RELAXED_CAPTURE = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
 _NON_BLOCKING_STREAM = 1
 _LEGACY_DEFAULT_STREAM = 1
 
@@ -29,6 +32,16 @@ def checked(result: tuple[Any, ...]) -> Any:
             raise OutOfMemoryError("the GPU is out of memory: free some, or use a smaller batch")
         raise DeviceError(f"the CUDA driver reported {result[0].name}")
     return result[-1] if len(result) <= 2 else result[1:]
+
+
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """Let this thread allocate, free and build graphs while a caller's stream is being captured."""
+    previous = checked(api.cuThreadExchangeStreamCaptureMode(RELAXED_CAPTURE))
+    try:
+        yield
+    finally:
+        api.cuThreadExchangeStreamCaptureMode(previous)
 
 
 def device_count() -> int:
@@ -99,7 +112,7 @@ class Gpu:
         """Call `release` in this context once `owner` is collected, on whichever thread that happens."""
 
         def in_context() -> None:
-            with self:
+            with self, beside_captures():
                 release(*arguments)
 
         # At exit the driver frees everything, and may be gone before the finalizers run.

@@ -12,7 +12,7 @@ from graphconv.planning.schedule import Arena, Schedule
 from graphconv.runtime.arguments import Argument, Arguments, Port, Signature
 from graphconv.runtime.arrays import DEFAULT_STREAM, HOST, stream_handle
 from graphconv.runtime.cuda import timing
-from graphconv.runtime.cuda.driver import Allocation, checked, versions
+from graphconv.runtime.cuda.driver import Allocation, beside_captures, checked, versions
 from graphconv.runtime.cuda.launcher import work_of
 from graphconv.runtime.cuda.recording import Recording, is_capturing
 from graphconv.runtime.cuda.resources import Workspace, resources_of
@@ -33,12 +33,15 @@ class CudaExecutor(Executor):
         self._workspace = self._resources.shared_workspace if shares_workspace else Workspace(self._gpu)
         self._output_ports = list(signature.outputs.values())
         self._ports = [*signature.inputs, *self._output_ports]
-        self._recordings: dict[int, Recording] = {}
-        self._persistent = Allocation(
-            self._gpu, schedule.persistent.size, "its constants", "free some, or plan with a lower constant_limit"
-        )
+        self._shares_workspace = shares_workspace
+        self._own_recording: Recording | None = None
+        self._recordings: dict[int, Recording] = {}  # in workspaces that other plans may use too
         self._work = work_of(schedule.steps)
-        self._run_setup()
+        with self._gpu, beside_captures():
+            self._persistent = Allocation(
+                self._gpu, schedule.persistent.size, "its constants", "free some, or plan with a lower constant_limit"
+            )
+            self._run_setup()
 
     def run(self, arguments: Arguments, stream: Any) -> dict[str, Any]:
         inputs, given, workspace, leader = arguments
@@ -69,7 +72,8 @@ class CudaExecutor(Executor):
                 self._replay(handle, addresses, workspace)
                 return results
             outputs = [given.get(port.name) or port.bind(results[port.name]) for port in self._output_ports]
-            self._run_staged(handle, capturing, inputs, outputs, workspace)
+            with beside_captures():
+                self._run_staged(handle, capturing, inputs, outputs, workspace)
         if leader is not None and not on_gpu:
             for name in results.keys() - given.keys():
                 results[name] = leader.kind.from_numpy(results[name], leader.array)
@@ -80,10 +84,9 @@ class CudaExecutor(Executor):
         with self._gpu.lock, self._gpu, Staging(self._resources, stream, capturing=False) as staging:
             arrays = self._stage_inputs(staging, arguments.inputs)
             arrays += [staging.allocate(port.spec.nbytes) for port in self._output_ports]
-            workspace = self._workspace.address(self._schedule.workspace.size)
-            addresses = self._addresses(arrays, workspace)
-            checked(api.cuStreamWaitEvent(stream, self._resources.last_use(workspace).event, 0))
+            self._replay(stream, arrays, None)  # which waits for earlier runs in the workspace
             checked(api.cuStreamSynchronize(stream))
+            addresses = self._addresses(arrays, self._workspace.address(self._schedule.workspace.size))
             # Once without a graph, where Nsight's tools see each launch inside its NVTX range.
             self._launcher.run_now(self._work, addresses)
             totals = timing.time_runs(self._launcher, self._work, addresses, stream, repeats)
@@ -125,8 +128,15 @@ class CudaExecutor(Executor):
 
     def _replay(self, stream: int, addresses: list[int], workspace: Argument | None) -> None:
         with self._gpu.lock:
-            base = self._workspace.address(self._schedule.workspace.size) if workspace is None else workspace.low
-            recording = self._recordings.get(base) or self._record(addresses, base)
+            size = self._schedule.workspace.size
+            if workspace is None and not self._shares_workspace:
+                # No event is needed here: the driver orders the replays of one graph.
+                if self._own_recording is None:
+                    self._own_recording = self._record(addresses, self._workspace.address(size))
+                self._own_recording.replay(stream, addresses)
+                return
+            base = self._workspace.address(size) if workspace is None else workspace.low
+            recording = self._recording_in(base, addresses)
             event = self._resources.last_use(base).event
             checked(api.cuStreamWaitEvent(stream, event, 0))
             recording.replay(stream, addresses)
@@ -146,8 +156,7 @@ class CudaExecutor(Executor):
                 # The caller's graph will run when we cannot order it, so it gets a workspace of its own.
                 base = staging.allocate(self._schedule.workspace.size) if workspace is None else workspace.low
                 with self._gpu.lock:
-                    recording = self._recordings.get(base) or self._record(addresses, base)
-                    recording.add_to_capture(stream, addresses)
+                    self._recording_in(base, addresses).add_to_capture(stream, addresses)
             else:
                 self._replay(stream, addresses, workspace)
             for output, spec, target in zip(outputs, specs, targets, strict=True):
@@ -162,12 +171,16 @@ class CudaExecutor(Executor):
             staging.copy_in(argument, port.spec, addresses[-1])
         return addresses
 
-    def _record(self, arrays: Sequence[int], workspace: int) -> Recording:
-        if len(self._recordings) >= _RECORDED_WORKSPACES:
-            del self._recordings[next(iter(self._recordings))]
-        movable = [port.buffer for port in self._ports]
-        self._recordings[workspace] = Recording(self._launcher, self._work, self._addresses(arrays, workspace), movable)
+    def _recording_in(self, workspace: int, arrays: Sequence[int]) -> Recording:
+        if workspace not in self._recordings:
+            if len(self._recordings) >= _RECORDED_WORKSPACES:
+                del self._recordings[next(iter(self._recordings))]
+            self._recordings[workspace] = self._record(arrays, workspace)
         return self._recordings[workspace]
+
+    def _record(self, arrays: Sequence[int], workspace: int) -> Recording:
+        movable = [port.buffer for port in self._ports]
+        return Recording(self._launcher, self._work, self._addresses(arrays, workspace), movable)
 
     def _addresses(self, arrays: Sequence[int], workspace: int) -> dict[Buffer, int]:
         return (

@@ -8,11 +8,9 @@ from cuda.bindings import driver as api
 
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.launches import KernelLaunch
-from graphconv.runtime.cuda.driver import checked
+from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
 from graphconv.runtime.cuda.launcher import Launcher, Work, bound_arguments
 
-# Other libraries may allocate and free, on this thread or another, while we record.
-_RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _INTO_THE_GRAPH = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
 _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
 
@@ -58,7 +56,8 @@ class Recording:
         stream = gpu.stream.handle
         self._addresses: Sequence[int] = [addresses[buffer] for buffer in movable]
         self._kernels: list[_MovableKernel] = []
-        checked(api.cuStreamBeginCapture(stream, _RELAXED))
+        # Relaxed, as other libraries may allocate and free, on this thread or another, while we record.
+        checked(api.cuStreamBeginCapture(stream, RELAXED_CAPTURE))
         try:
             for index, item in enumerate(work):
                 if marks:
