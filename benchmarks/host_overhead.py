@@ -1,6 +1,6 @@
 """What a repeated `plan.run` on the GPU costs the host, beside a PyTorch convolution, and whether memory grows.
 
-    python -m benchmarks.host_overhead
+python -m benchmarks.host_overhead
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """Time the layers of layers.json beside cuDNN, or beside oneDNN on the CPU, after checking each result.
 
-    python -m benchmarks.layers --set wide narrow --class fp32 bf16
+python -m benchmarks.layers --set wide narrow --class fp32 bf16
 """
 
 import argparse
@@ -138,8 +138,12 @@ def measure_set(layers: Sequence[ProblemRecord], name: str, device: Device, roun
 
 def main() -> int:
     layers = read_problems(Path(__file__).with_name("layers.json"))
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--set", nargs="+", required=True, choices=sorted({str(layer.set) for layer in layers}))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--set", nargs="+", required=True, choices=sorted({str(layer.set) for layer in layers})
+    )
     parser.add_argument("--class", nargs="+", default=["fp32"], choices=CLASSES, dest="classes")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each contender")

@@ -40,7 +40,7 @@ def check(schedule: Schedule, inputs: Mapping[str, NDArray[Any]]) -> list[CheckR
     with np.errstate(all="ignore"):  # users' data may hold anything
         for operation in program.operations:
             if isinstance(operation, Convolution):
-                x, w = values[operation.x], values[operation.w]
+                x, w = values[operation.first], values[operation.second]
                 expected = reference.conv_forward(operation.problem, x, w)
                 records.append(_measure(schedule, choices[operation], x, w, expected))
                 result = reference.apply_epilogue(operation, expected, values)
@@ -79,7 +79,7 @@ def _run_bare(schedule: Schedule, choice: Choice, x: NDArray[Any], w: NDArray[An
 
     problem = choice.operation.problem
     bare = Convolution("conv", problem, Value("x", problem.x), Value("w", problem.w), Value("y", problem.y))
-    program = Program((bare.x, bare.w), (), (bare,), {"y": bare.result})
+    program = Program((bare.first, bare.second), (), (bare,), {"y": bare.result})
     estimate = replace(choice.estimate, keeps_filters=False)
     alone = assemble(program, schedule.device, [replace(choice, operation=bare, estimate=estimate)])
     signature = Signature(alone)

@@ -33,7 +33,9 @@ class Device:
 
     def roofline_seconds(self, flops: float, bytes_moved: float, *, tensor_cores: bool) -> float:
         """No implementation of that much work is faster, unless its data stays in cache."""
-        return max(flops / (self.fp16_flops if tensor_cores else self.fp32_flops), bytes_moved / self.bandwidth)
+        return max(
+            flops / (self.fp16_flops if tensor_cores else self.fp32_flops), bytes_moved / self.bandwidth
+        )
 
     def __str__(self) -> str:
         if not self.is_gpu:

@@ -12,6 +12,7 @@ class DType(StrEnum):
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    INT8 = "int8"
     INT32 = "int32"
     UINT8 = "uint8"
 
@@ -29,7 +30,14 @@ class DType(StrEnum):
         return _ITEMSIZE[self]
 
 
-_ITEMSIZE = {DType.FLOAT32: 4, DType.FLOAT16: 2, DType.BFLOAT16: 2, DType.INT32: 4, DType.UINT8: 1}
+_ITEMSIZE = {
+    DType.FLOAT32: 4,
+    DType.FLOAT16: 2,
+    DType.BFLOAT16: 2,
+    DType.INT8: 1,
+    DType.INT32: 4,
+    DType.UINT8: 1,
+}
 
 # The types a user's tensor may have. The rest serve intermediates.
 TENSOR_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)

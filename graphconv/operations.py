@@ -39,8 +39,8 @@ class Constant(Value):
 class Convolution:
     name: str
     problem: ConvProblem
-    x: Value
-    w: Value
+    first: Value  # the problem's sources, in the order of Direction.roles
+    second: Value
     result: Value
     bias: Value | None = None
     residual: Value | None = None
@@ -55,7 +55,9 @@ class Convolution:
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return tuple(value for value in (self.x, self.w, self.bias, self.residual) if value is not None)
+        return tuple(
+            value for value in (self.first, self.second, self.bias, self.residual) if value is not None
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,18 @@ class Direction(StrEnum):
     BACKWARD_DATA = "backward_data"
     BACKWARD_WEIGHTS = "backward_weights"
 
+    @property
+    def roles(self) -> tuple[str, str, str]:
+        """The two tensors that are read, then the one that is computed."""
+        return _ROLES[self]
+
+
+_ROLES = {
+    Direction.FORWARD: ("x", "w", "y"),
+    Direction.BACKWARD_DATA: ("y", "w", "x"),
+    Direction.BACKWARD_WEIGHTS: ("x", "y", "w"),
+}
+
 
 @dataclass(frozen=True)
 class ConvProblem:
@@ -54,13 +66,14 @@ class ConvProblem:
         return self.w.shape[0] // self.groups
 
     @property
+    def sources(self) -> tuple[TensorSpec, TensorSpec]:
+        first, second, _ = self.direction.roles
+        return getattr(self, first), getattr(self, second)
+
+    @property
     def result(self) -> TensorSpec:
-        results = {
-            Direction.FORWARD: self.y,
-            Direction.BACKWARD_DATA: self.x,
-            Direction.BACKWARD_WEIGHTS: self.w,
-        }
-        return results[self.direction]
+        result: TensorSpec = getattr(self, self.direction.roles[2])
+        return result
 
     @property
     def direct_flops(self) -> int:

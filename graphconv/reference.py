@@ -69,7 +69,7 @@ def apply_epilogue(conv: Convolution, y: Float64, values: Mapping[Value, NDArray
 
 def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]]) -> Float64:
     if isinstance(operation, Convolution):
-        y = conv_forward(operation.problem, values[operation.x], values[operation.w])
+        y = conv_forward(operation.problem, values[operation.first], values[operation.second])
         return apply_epilogue(operation, y, values)
     first, *others = (values[operand].astype(np.float64) for operand in operation.operands)
     return activate(operation.activation, sum(others, first))

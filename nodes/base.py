@@ -1,12 +1,15 @@
 """Buffers, nodes and loops: all that a planner or an executor knows of a computation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from graphconv.errors import ScheduleError
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import TensorSpec
 
@@ -18,11 +21,26 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory for one tensor. With `copies` above 1, each worker of a loop has its own."""
+    """Memory for one tensor. With `copies` above 1, each worker of a loop has its own.
+
+    A view has no memory of its own: it shows `base`'s with another shape and strides, from `offset` bytes in.
+    """
 
     name: str
     spec: TensorSpec
     copies: int = 1
+    base: "Buffer | None" = None
+    offset: int = 0
+
+    @property
+    def storage(self) -> "Buffer":
+        """The buffer that owns the memory, and so the one that is planned."""
+        return self.base or self
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], first: int = 0) -> "Buffer":
+        """`first` is the element of this buffer's memory that the view's first one falls on."""
+        spec = TensorSpec(tuple(shape), self.spec.dtype, tuple(strides))
+        return Buffer(self.name, spec, self.copies, self.storage, self.offset + first * spec.dtype.itemsize)
 
     @property
     def copy_bytes(self) -> int:
@@ -40,8 +58,19 @@ class Span(NamedTuple):
     length: int
 
 
-# What a CPU worker sees of each buffer: an array of the buffer's shape, type and strides.
-Memory = Mapping[Buffer, NDArray[Any]]
+class Memory(dict[Buffer, NDArray[Any]]):
+    """What a CPU worker sees of each buffer: an array of the buffer's shape, type and strides."""
+
+    def __missing__(self, view: Buffer) -> NDArray[Any]:
+        if view.base is None:
+            raise KeyError(view)
+        first_bytes = (
+            self[view.base][(*[slice(1)] * len(view.base.spec.shape), ...)].reshape(-1).view(np.uint8)
+        )
+        memory = as_strided(first_bytes, (view.base.spec.span_bytes,), (1,))
+        spec = view.spec
+        self[view] = np.ndarray(spec.shape, spec.dtype.numpy, memory, view.offset, spec.byte_strides)
+        return self[view]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,15 +80,17 @@ class Node(ABC):
     kind: ClassVar[str]
 
     operation: str
+    label: str = ""  # tells apart an operation's nodes of one kind
     scratch: Buffer | None = None  # holds nothing before or after a call
 
     @property
     def name(self) -> str:
-        return f"{self.operation}.{self.kind}"
+        return f"{self.operation}.{self.label}_{self.kind}" if self.label else f"{self.operation}.{self.kind}"
 
     @property
     @abstractmethod
-    def reads(self) -> tuple[Buffer, ...]: ...
+    def reads(self) -> tuple[Buffer, ...]:
+        """Like `writes`, it lists the owners of memory and never a view: see `present`."""
 
     @property
     @abstractmethod
@@ -87,11 +118,13 @@ class Node(ABC):
     def uses_tensor_cores(self) -> bool:
         return False
 
-    @abstractmethod
-    def run_cpu(self, memory: Memory, span: Span) -> None: ...
+    # A kind of node that only one device's solvers use implements that device alone.
 
-    @abstractmethod
-    def cuda_launch(self, span: Span) -> "Launch": ...
+    def run_cpu(self, memory: Memory, span: Span) -> None:
+        raise ScheduleError(f"{self.name} was planned for the CPU, and runs only on a GPU")
+
+    def cuda_launch(self, span: Span) -> "Launch":
+        raise ScheduleError(f"{self.name} was planned for a GPU, and runs only on the CPU")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,4 +170,5 @@ class Step:
 
 
 def present(*buffers: Buffer | None) -> tuple[Buffer, ...]:
-    return tuple(buffer for buffer in buffers if buffer is not None)
+    """The owners of those buffers that are given."""
+    return tuple(buffer.storage for buffer in buffers if buffer is not None)

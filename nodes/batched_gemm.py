@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphconv.dtypes import DType
-from graphconv.nodes.base import Buffer, Memory, Node, Span
+from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launches import GemmLaunch, Launch, Matrices
 
 
@@ -22,11 +22,11 @@ class BatchedGemm(Node):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return (self.v, self.u)
+        return present(self.v, self.u)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.m,)
+        return present(self.m)
 
     @property
     def matrices(self) -> int:

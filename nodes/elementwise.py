@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphconv.activations import IDENTITY, Activation
-from graphconv.nodes.base import Buffer, Memory, Node, Span
+from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Constants, Launch, kernel_launch
 from graphconv.sizes import ceil_div
 from graphconv.tensors import MOST_AXES, Shape
@@ -48,11 +48,11 @@ class ElementwiseMap(Node):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return self.operands
+        return present(*self.operands)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.y,)
+        return present(self.y)
 
     @property
     def extent(self) -> int:
@@ -120,7 +120,8 @@ class ElementwiseMap(Node):
 
     def _lanes(self, span: Span) -> int:
         fastest, *slower = self.axes
-        if not self.aligned or set(fastest.strides) != {1}:
+        offsets = [buffer.offset % POINTER_ALIGNMENT for buffer in (self.y, *self.operands)]
+        if not self.aligned or any(offsets) or set(fastest.strides) != {1}:
             return 1
         widest = POINTER_ALIGNMENT // max(buffer.spec.dtype.itemsize for buffer in (self.y, *self.operands))
         return math.gcd(widest, fastest.size, *span, *(stride for axis in slower for stride in axis.strides))

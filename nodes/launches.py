@@ -62,6 +62,10 @@ Launch = KernelLaunch | GemmLaunch
 Constants = Mapping[str, bool | int | DType | Activation]
 
 
+def address_of(buffer: Buffer, addresses: Mapping[Buffer, int]) -> int:
+    return addresses[buffer.storage] + buffer.offset
+
+
 def kernel_launch(
     name: str,
     constants: Constants,

@@ -4,7 +4,7 @@ import ctypes
 import math
 from dataclasses import dataclass
 
-from graphconv.nodes.base import Buffer, Memory, Node, Span
+from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launches import POINTER_ALIGNMENT, WARP, Launch, kernel_launch
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import TensorSpec
@@ -51,11 +51,11 @@ class RangeScan(Node):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return (self.x,)
+        return present(self.x)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.peaks,)
+        return present(self.peaks)
 
     @property
     def extent(self) -> int:

@@ -37,7 +37,7 @@ class WinogradFilter(WinogradStage):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return (self.w,)
+        return present(self.w)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:

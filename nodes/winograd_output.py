@@ -56,7 +56,7 @@ class WinogradOutput(WinogradStage):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.y,)
+        return present(self.y)
 
     @property
     def extent(self) -> int:
@@ -68,7 +68,7 @@ class WinogradOutput(WinogradStage):
 
     @property
     def bytes_moved(self) -> int:
-        tensors = present(self.y, self.residual, self.bias)
+        tensors = [buffer for buffer in (self.y, self.residual, self.bias) if buffer is not None]
         return self.bytes_over_all_tiles(self.m) + sum(buffer.spec.nbytes for buffer in tensors)
 
     def run_cpu(self, memory: Memory, span: Span) -> None:

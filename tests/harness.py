@@ -10,7 +10,12 @@ from graphconv.graph import snapshot
 from graphconv.tensors import TensorSpec
 
 # The accuracy classes: the tensors' type, and the tolerance.
-CLASSES = {"fp32": ("float32", 1e-5), "tf32": ("float32", 1e-3), "fp16": ("float16", 1e-3), "bf16": ("bfloat16", 4e-3)}
+CLASSES = {
+    "fp32": ("float32", 1e-5),
+    "tf32": ("float32", 1e-3),
+    "fp16": ("float16", 1e-3),
+    "bf16": ("bfloat16", 4e-3),
+}
 
 # The largest of thousands of errors is 4 to 9 times their root mean square; a wrong element is far more.
 LARGEST_OVER_L2 = 12
@@ -116,7 +121,9 @@ def residual_tower(blocks=2, shape=(2, 16, 12, 12), dtype="float32", *, channels
     def weight(index):
         if not data:
             return graph.constant(f"w{index}", shape=filter_shape, dtype=dtype)
-        return graph.constant(f"w{index}", normal(filter_shape, dtype, scale=(9 * shape[1]) ** -0.5, seed=index))
+        return graph.constant(
+            f"w{index}", normal(filter_shape, dtype, scale=(9 * shape[1]) ** -0.5, seed=index)
+        )
 
     for block in range(blocks):
         hidden = graph.conv(value, weight(2 * block), padding=1, activation="relu")

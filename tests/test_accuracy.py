@@ -31,7 +31,8 @@ def test_prediction_holds_for_images_smaller_than_two_tiles(device, tile, size):
 
 @both_orders
 @pytest.mark.parametrize(
-    ("x_scale", "w_scale"), [(1e-8, 1), (1e6, 1), (1, 1e-8), (1e6, 1e6), (1e-8, 1e-8), (1e-30, 1e30), (1e36, 1e-36)]
+    ("x_scale", "w_scale"),
+    [(1e-8, 1), (1e6, 1), (1, 1e-8), (1e6, 1e6), (1e-8, 1e-8), (1e-30, 1e30), (1e36, 1e-36)],
 )
 @pytest.mark.parametrize(
     ("dtype", "variant", "tolerance"),
@@ -57,7 +58,13 @@ def test_fp16_inputs_near_the_top_of_their_range(device, algorithm, channels_las
 def test_values_of_one_sign_do_not_overflow_m(device, channels_last):
     """Every product adds to the sum, which is the worst case that the scales allow for."""
     x = np.full_like(normal((1, 512, 8, 8), channels_last=channels_last), 1.96875)
-    error, _ = conv_error(x, np.full((32, 512, 3, 3), 0.9375, np.float32), device, algorithm="winograd_2x2_fp16_m16", tolerance=1e-3)
+    error, _ = conv_error(
+        x,
+        np.full((32, 512, 3, 3), 0.9375, np.float32),
+        device,
+        algorithm="winograd_2x2_fp16_m16",
+        tolerance=1e-3,
+    )
     assert_within(error, 1e-3)
 
 
@@ -65,7 +72,9 @@ def test_values_of_one_sign_do_not_overflow_m(device, channels_last):
 @pytest.mark.parametrize("intruder", [np.nan, np.inf, -np.inf, 1e30])
 def test_one_sample_cannot_spoil_another(device, intruder, channels_last):
     x, w = normal((3, 16, 16, 16), channels_last=channels_last), normal((8, 16, 3, 3))
-    plan = gcv.plan(conv_graph(x, w, padding=1), device=device, algorithm="winograd_4x4_fp16_m16", tolerance=1e-2)
+    plan = gcv.plan(
+        conv_graph(x, w, padding=1), device=device, algorithm="winograd_4x4_fp16_m16", tolerance=1e-2
+    )
     clean = run_poisoned(plan, {"x": x}, device)["y"]
     x[1, 3, 2, 2] = intruder
     spoiled = run_poisoned(plan, {"x": x}, device)["y"]
@@ -104,7 +113,9 @@ def test_check_flags_the_convolution_that_real_data_takes_over_tolerance(device)
     graph = gcv.Graph()
     x = graph.input("x", (2, 8, 16, 16))
     graph.output("plain", graph.conv(x, graph.constant("w", normal((8, 8, 3, 3), seed=1)), name="plain"))
-    graph.output("differences", graph.conv(x, graph.constant("e", differences), activation="relu", name="differences"))
+    graph.output(
+        "differences", graph.conv(x, graph.constant("e", differences), activation="relu", name="differences")
+    )
     plan = gcv.plan(graph, device=device, algorithm="winograd_2x2_fp16_m16", tolerance=1e-3)
 
     assert [row.ok for row in plan.check({"x": normal((2, 8, 16, 16))})] == [True, True]

@@ -110,7 +110,10 @@ def test_residual_of_either_memory_order_between_two_activations(device, x_last,
     graph = gcv.Graph()
     x = graph.input("x", inputs["x"].shape, dtype, channels_last=x_last)
     skip = graph.input("skip", inputs["skip"].shape, dtype, channels_last=skip_last)
-    w, bias = graph.constant("w", normal((72, 16, 3, 3), dtype, scale=0.1)), graph.constant("b", normal((72,)))
+    w, bias = (
+        graph.constant("w", normal((72, 16, 3, 3), dtype, scale=0.1)),
+        graph.constant("b", normal((72,))),
+    )
     graph.output("y", graph.relu(graph.add(graph.conv(x, w, bias, padding=1, activation="silu"), skip)))
     plan = gcv.plan(graph, device=device, algorithm="winograd_3x3")
     assert "elementwise" not in dict(plan.dag.nodes(data="kind")).values()

@@ -37,7 +37,9 @@ def on_gpu(seed=0):
 
 
 def assert_right(graph, y, seed=0):
-    assert_matches_reference(graph, {"y": y.cpu().numpy() if torch.is_tensor(y) else y}, {"x": host(seed)}, 2e-5)
+    assert_matches_reference(
+        graph, {"y": y.cpu().numpy() if torch.is_tensor(y) else y}, {"x": host(seed)}, 2e-5
+    )
 
 
 def test_the_default_device_is_the_gpu(graph):
@@ -159,7 +161,9 @@ def test_memory_stays_flat(plan):
 VIEWS = {
     "channels-first": lambda x: x.contiguous(),
     "sliced": lambda x: torch.cat([x, x], dim=1)[:, :16],
-    "misaligned": lambda x: torch.empty(x.numel() + 1, device="cuda")[1:].as_strided(x.shape, x.stride()).copy_(x),
+    "misaligned": lambda x: (
+        torch.empty(x.numel() + 1, device="cuda")[1:].as_strided(x.shape, x.stride()).copy_(x)
+    ),
 }
 
 
@@ -185,7 +189,11 @@ def test_cupy(graph, plan):
     x = cupy.asarray(host().transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     backwards = cupy.asarray(host()[..., ::-1].copy())[..., ::-1]
     stream = cupy.cuda.Stream()
-    for y in (plan.run({"x": x})["y"], plan.run({"x": backwards})["y"], plan.run({"x": x}, stream=stream)["y"]):
+    for y in (
+        plan.run({"x": x})["y"],
+        plan.run({"x": backwards})["y"],
+        plan.run({"x": x}, stream=stream)["y"],
+    ):
         stream.synchronize()
         assert isinstance(y, cupy.ndarray)
         assert_right(graph, y.get())
@@ -268,8 +276,12 @@ def test_past_two_to_the_31_elements(channels_last):
     if torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB of GPU memory")
     size = 6000
-    x = torch.empty((1, 64, size, size), dtype=torch.bfloat16, device="cuda",
-                    memory_format=torch.channels_last if channels_last else torch.contiguous_format).normal_()
+    x = torch.empty(
+        (1, 64, size, size),
+        dtype=torch.bfloat16,
+        device="cuda",
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
+    ).normal_()
     w = normal((64, 64, 3, 3), "bfloat16")
     y = gcv.conv(x, to_torch(w, "cuda"), algorithm="winograd_4x4_fp16_m16")
     for corner in (slice(None, 20), slice(-20, None)):

@@ -61,12 +61,22 @@ def errors(name, device, choose_for):
     for layer, arrays in layers().items():
         x, w = (array.astype(DType(dtype).numpy) for array in arrays)
         x = laid_out(x, channels_last=True)
-        choice = gcv.plan(conv_graph(x, w, padding=1), device=choose_for, tolerance=tolerance)._schedule.choices[0]
-        yield layer, choice.variant, conv_error(x, w, device, tolerance=tolerance, algorithm=choice.variant)[0]
+        choice = gcv.plan(
+            conv_graph(x, w, padding=1), device=choose_for, tolerance=tolerance
+        )._schedule.choices[0]
+        yield (
+            layer,
+            choice.variant,
+            conv_error(x, w, device, tolerance=tolerance, algorithm=choice.variant)[0],
+        )
 
 
 def assert_all_within(measured, tolerance):
-    over = [row for row in measured if not (row[2].l2 <= tolerance and row[2].largest <= LARGEST_OVER_L2 * tolerance)]
+    over = [
+        row
+        for row in measured
+        if not (row[2].l2 <= tolerance and row[2].largest <= LARGEST_OVER_L2 * tolerance)
+    ]
     assert over == []
 
 

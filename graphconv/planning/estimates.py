@@ -78,7 +78,8 @@ def _estimate(task: Task, variant: Variant, keeps_filters: bool, in_flight: int)
     residual = None if task.residual is None else Buffer("residual", task.residual)
     site = Site("", problem, Epilogue(), x, w, y, None, residual, UniqueNames())
 
-    constants = {w} if keeps_filters else set()
+    second = getattr(site, problem.direction.roles[1])
+    constants = {second} if keeps_filters else set()
     used: set[Buffer] = set()
     seconds = 0.0
     for step in variant.lower(site, in_flight):
@@ -88,7 +89,7 @@ def _estimate(task: Task, variant: Variant, keeps_filters: bool, in_flight: int)
             used.update(step.buffers)
             seconds += step_seconds(step, task.device)
     workspace = used - constants - set(present(x, w, y, residual))
-    kept = used & (constants | {w})
+    kept = used & (constants | {second})
     return Estimate(
         variant,
         in_flight,

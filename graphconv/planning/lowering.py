@@ -10,9 +10,7 @@ from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.operations import Constant, Convolution, Elementwise, Operation, Program, Value
 from graphconv.planning.choice import Choice
 from graphconv.solvers.base import Site
-
-# Waking another thread takes about as long as one needs for this many elements.
-_ELEMENTS_PER_THREAD = 1 << 17
+from graphconv.solvers.rearranging import elementwise_step
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def lower(program: Program, choices: Mapping[Operation, Choice], device: Device)
             estimate = choices[operation].estimate
             lowered = estimate.variant.lower(_site(operation, buffers, names), estimate.in_flight)
             if estimate.keeps_filters:
-                ready.add(buffers[operation.w])
+                ready.add(buffers[operation.second])
         else:
             lowered = _lower_elementwise(operation, buffers, device)
         for step in lowered:
@@ -71,9 +69,12 @@ def _site(conv: Convolution, buffers: Mapping[Value, Buffer], names: UniqueNames
         conv.name,
         conv.problem,
         conv.epilogue,
-        x=buffers[conv.x],
-        w=buffers[conv.w],
-        y=buffers[conv.result],
+        **{
+            role: buffers[value]
+            for role, value in zip(
+                conv.problem.direction.roles, (conv.first, conv.second, conv.result), strict=True
+            )
+        },
         bias=buffers[conv.bias] if conv.bias else None,
         residual=buffers[conv.residual] if conv.residual else None,
         names=names,
@@ -87,7 +88,4 @@ def _lower_elementwise(operation: Elementwise, buffers: Mapping[Value, Buffer], 
         y=buffers[operation.result],
         activation=operation.activation,
     )
-    if node.extent == 0:
-        return []
-    workers = 1 if device.is_gpu else max(1, min(device.processors, node.extent // _ELEMENTS_PER_THREAD))
-    return [Step.whole(node, workers)]
+    return [elementwise_step(node, device)] if node.extent else []

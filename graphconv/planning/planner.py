@@ -56,7 +56,7 @@ def _within_constant_limit(
         if isinstance(operation, Convolution):
             budget = None if target is None else max(target - activations, 0)
             request = Request.of(
-                operation, device, options, constant_filter=operation.w in known, budget=budget
+                operation, device, options, constant_filter=operation.second in known, budget=budget
             )
             choices.append(choose(operation, request))
     schedule = assemble(program, device, choices)

@@ -14,7 +14,12 @@ from graphconv.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class Site:
-    """One convolution in a graph, with the buffers that connect it to the rest."""
+    """One convolution in a graph, with the buffers that connect it to the rest.
+
+    x, w and y keep their roles in every direction, and have the problem's specs. They may be views of
+    dense memory in any order of axes, with no offset. The bias (one value for each channel), the residual and the epilogue apply to the
+    result; a weight gradient and an integer convolution have none.
+    """
 
     operation: str
     problem: ConvProblem
@@ -25,6 +30,11 @@ class Site:
     bias: Buffer | None
     residual: Buffer | None
     names: UniqueNames
+
+    @property
+    def result(self) -> Buffer:
+        result: Buffer = getattr(self, self.problem.direction.roles[2])
+        return result
 
     def new_buffer(self, role: str, spec: TensorSpec, copies: int = 1) -> Buffer:
         return Buffer(self.names.claim(f"{self.operation}.{role}"), spec, copies)

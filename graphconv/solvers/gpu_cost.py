@@ -19,7 +19,9 @@ _CUBLAS_FP32_FACTOR = 0.84
 
 
 def step_seconds(step: Step, device: Device) -> float:
-    return step.slices * sum(_LAUNCH_SECONDS + _seconds(node, step.slice_length, device) for node in step.nodes)
+    return step.slices * sum(
+        _LAUNCH_SECONDS + _seconds(node, step.slice_length, device) for node in step.nodes
+    )
 
 
 def _seconds(node: Node, units: int, device: Device) -> float:

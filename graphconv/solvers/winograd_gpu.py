@@ -1,15 +1,12 @@
 """Staged Winograd on a GPU: one launch a stage, or a loop over slices of tiles when memory is short."""
 
-import dataclasses
 
 from graphconv.devices import Device
-from graphconv.dtypes import DType
 from graphconv.nodes.base import Step
 from graphconv.nodes.range_scan import can_scan, parts_per_sample
 from graphconv.sizes import ceil_div
 from graphconv.solvers.base import Site
 from graphconv.solvers.winograd_nodes import build_nodes
-from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
@@ -18,7 +15,6 @@ _CHANNEL_MULTIPLE = 8
 
 # Below this a launch does next to nothing, and the launches run into the hundreds of thousands.
 _SMALLEST_SLICE = 16
-
 
 
 def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:

@@ -17,7 +17,7 @@ from graphconv.planning.schedule import Schedule
 from graphconv.runtime.arguments import Argument, Arguments, Signature
 from graphconv.runtime.cpu import blas
 from graphconv.runtime.cpu.ceilings import measured_cpu
-from graphconv.runtime.cpu.memory import SHARED_WORKSPACE, Views, Workspace, allocate, arena_views, view
+from graphconv.runtime.cpu.memory import SHARED_WORKSPACE, Workspace, allocate, arena_views, view
 from graphconv.runtime.cpu.workers import run_side_by_side
 from graphconv.runtime.executor import Executor, constant_data
 from graphconv.timings import Timings
@@ -97,16 +97,16 @@ class CpuExecutor(Executor):
         return arrays
 
     @contextlib.contextmanager
-    def _memories(self, arrays: _Arrays, workspace: Argument | None) -> Iterator[Views]:
+    def _memories(self, arrays: _Arrays, workspace: Argument | None) -> Iterator[list[Memory]]:
         """Every buffer as each worker sees it, with the workspace held for as long as they are in use."""
         arena, common = self._schedule.workspace, self._persistent | arrays
         if workspace is not None:
             # By address, as the array may be of a type that NumPy does not know.
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * arena.size).from_address(workspace.low))
-            yield [common | own for own in arena_views(arena, memory, self._workers)]
+            yield [Memory(common | own) for own in arena_views(arena, memory, self._workers)]
             return
         with self._workspace.lock:
-            yield [common | own for own in self._workspace.views(self, arena, self._workers)]
+            yield [Memory(common | own) for own in self._workspace.views(self, arena, self._workers)]
 
 
 def _set_up(schedule: Schedule) -> _Arrays:
@@ -116,7 +116,7 @@ def _set_up(schedule: Schedule) -> _Arrays:
     kept_memory = allocate(schedule.persistent.size, "the plan's constants", mend)
     scratch_memory = allocate(schedule.setup_scratch.size, "preparing the plan's constants", mend)
     (kept,) = arena_views(schedule.persistent, kept_memory, workers=1)
-    memories = [kept | own for own in arena_views(schedule.setup_scratch, scratch_memory, workers)]
+    memories = [Memory(kept | own) for own in arena_views(schedule.setup_scratch, scratch_memory, workers)]
     for buffer, constant in schedule.constants.items():
         if buffer in memories[0]:
             np.copyto(memories[0][buffer], constant_data(constant))

@@ -30,7 +30,9 @@ def nvrtc_version() -> str:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise DeviceError("NVRTC, the CUDA compiler library, was not found: install graphconv's cuda extra") from error
+        raise DeviceError(
+            "NVRTC, the CUDA compiler library, was not found: install graphconv's cuda extra"
+        ) from error
     return f"{major}.{minor}"
 
 
@@ -72,7 +74,9 @@ def _run_nvrtc(name: str, source: str, architecture: str) -> bytes:
     try:
         return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
     except Exception as error:  # cuda.core does not export its error types
-        raise DeviceError(f"NVRTC {nvrtc_version()} could not compile {name}.cu for {architecture}: {error}") from error
+        raise DeviceError(
+            f"NVRTC {nvrtc_version()} could not compile {name}.cu for {architecture}: {error}"
+        ) from error
 
 
 def _read_entry(path: Path) -> bytes | None:

@@ -9,13 +9,17 @@ from nvmath.bindings import cublas
 from graphconv.dtypes import DType
 from graphconv.errors import DeviceError
 from graphconv.nodes.base import Buffer
-from graphconv.nodes.launches import GemmLaunch, Matrices
+from graphconv.nodes.launches import GemmLaunch, Matrices, address_of
 
 _DATA_TYPES = {DType.FLOAT16: CudaDataType.CUDA_R_16F, DType.FLOAT32: CudaDataType.CUDA_R_32F}
 
 
 def cublas_version() -> str:
-    parts = (LibraryPropertyType.MAJOR_VERSION, LibraryPropertyType.MINOR_VERSION, LibraryPropertyType.PATCH_LEVEL)
+    parts = (
+        LibraryPropertyType.MAJOR_VERSION,
+        LibraryPropertyType.MINOR_VERSION,
+        LibraryPropertyType.PATCH_LEVEL,
+    )
     try:
         return ".".join(str(cublas.get_property(part)) for part in parts)
     except RuntimeError as error:
@@ -41,7 +45,7 @@ class Cublas:
     def enqueue(self, gemm: GemmLaunch, addresses: Mapping[Buffer, int]) -> None:
         def operand(matrices: Matrices) -> tuple[int, int, int, int]:
             dtype = matrices.buffer.spec.dtype
-            address = addresses[matrices.buffer] + matrices.offset * dtype.itemsize
+            address = address_of(matrices.buffer, addresses) + matrices.offset * dtype.itemsize
             return address, _DATA_TYPES[dtype], matrices.row_stride, matrices.matrix_stride
 
         alpha, beta = ctypes.c_float(gemm.factor), ctypes.c_float(0)
@@ -66,4 +70,6 @@ class Cublas:
                 cublas.GemmAlgo.DEFAULT,
             )
         except cublas.cuBLASError as error:
-            raise DeviceError(f"cuBLAS failed on {gemm.count} products of {gemm.rows} rows: {error}") from error
+            raise DeviceError(
+                f"cuBLAS failed on {gemm.count} products of {gemm.rows} rows: {error}"
+            ) from error

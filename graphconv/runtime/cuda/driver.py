@@ -130,7 +130,9 @@ def open_gpu(index: int) -> Gpu:
             try:
                 _gpus[index] = Gpu(index)
             except cuda.Error as error:
-                raise DeviceError(f"cuda:{index} cannot be opened ({error}): see what nvidia-smi shows on it") from error
+                raise DeviceError(
+                    f"cuda:{index} cannot be opened ({error}): see what nvidia-smi shows on it"
+                ) from error
         return _gpus[index]
 
 

@@ -39,7 +39,10 @@ class CudaExecutor(Executor):
         self._work = work_of(schedule.steps)
         with self._gpu, beside_captures():
             self._persistent = Allocation(
-                self._gpu, schedule.persistent.size, "its constants", "free some, or plan with a lower constant_limit"
+                self._gpu,
+                schedule.persistent.size,
+                "its constants",
+                "free some, or plan with a lower constant_limit",
             )
             self._run_setup()
 
@@ -143,7 +146,12 @@ class CudaExecutor(Executor):
             checked(api.cuEventRecord(event, stream))
 
     def _run_staged(
-        self, stream: int, capturing: bool, inputs: list[Argument], outputs: list[Argument], workspace: Argument | None
+        self,
+        stream: int,
+        capturing: bool,
+        inputs: list[Argument],
+        outputs: list[Argument],
+        workspace: Argument | None,
     ) -> None:
         must_wait = not all(argument.kind.has_streams for argument in (*inputs, *outputs))
         if must_wait:

@@ -8,7 +8,7 @@ import nvtx
 import pycuda.driver as cuda
 
 from graphconv.nodes.base import Buffer, Step
-from graphconv.nodes.launches import Kernel, KernelLaunch, Launch
+from graphconv.nodes.launches import Kernel, KernelLaunch, Launch, address_of
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.cublas import Cublas
 from graphconv.runtime.cuda.driver import Gpu
@@ -22,7 +22,12 @@ class Work(NamedTuple):
 
 
 def work_of(steps: Iterable[Step]) -> list[Work]:
-    return [Work(node.name, node.cuda_launch(span)) for step in steps for span in step.spans() for node in step.nodes]
+    return [
+        Work(node.name, node.cuda_launch(span))
+        for step in steps
+        for span in step.spans()
+        for node in step.nodes
+    ]
 
 
 class Launcher:
@@ -52,7 +57,10 @@ class Launcher:
         with nvtx.annotate(work.node.encode("ascii", "backslashreplace").decode(), domain="graphconv"):
             if isinstance(launch, KernelLaunch):
                 self._functions[launch.kernel].prepared_async_call(
-                    (launch.blocks, 1), (*launch.block, 1), self.gpu.stream, bytes(bound_arguments(launch, addresses))
+                    (launch.blocks, 1),
+                    (*launch.block, 1),
+                    self.gpu.stream,
+                    bytes(bound_arguments(launch, addresses)),
                 )
             else:
                 self._cublas.enqueue(launch, addresses)
@@ -69,5 +77,5 @@ def bound_arguments(launch: KernelLaunch, addresses: Mapping[Buffer, int]) -> ct
     """A copy of the kernel's arguments with the pointers filled in."""
     arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
     for field, buffer in launch.pointers.items():
-        setattr(arguments, field, addresses[buffer])
+        setattr(arguments, field, address_of(buffer, addresses))
     return arguments

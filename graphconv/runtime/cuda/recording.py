@@ -18,10 +18,11 @@ _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SE
 class _MovableKernel:
     """A kernel node that points at arrays whose addresses change from run to run."""
 
-    def __init__(self, node: Any, arguments: ctypes.Structure, slots: dict[str, int]) -> None:
+    def __init__(self, node: Any, arguments: ctypes.Structure, pointers: list[tuple[str, int, int]]) -> None:
+        """Each pointer is a field of the arguments, the slot of its array, and its offset in that array."""
         self.node = node
         self._arguments = arguments
-        self._slots = tuple(slots.items())
+        self._pointers = pointers
         self._argument_list = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         self.parameters = checked(api.cuGraphKernelNodeGetParams(node))
         self.parameters.extra = 0
@@ -30,9 +31,9 @@ class _MovableKernel:
     def point_at(self, addresses: Sequence[int], previous: Sequence[int]) -> bool:
         """Whether the kernel's arguments changed."""
         moved = False
-        for field, slot in self._slots:
+        for field, slot, offset in self._pointers:
             if addresses[slot] != previous[slot]:
-                setattr(self._arguments, field, addresses[slot])
+                setattr(self._arguments, field, addresses[slot] + offset)
                 moved = True
         return moved
 
@@ -64,10 +65,16 @@ class Recording:
                     checked(api.cuEventRecordWithFlags(marks[index], stream, _INTO_THE_GRAPH))
                 launcher.enqueue(item, addresses)
                 if isinstance(item.launch, KernelLaunch):
-                    pointers = item.launch.pointers.items()
-                    if fields := {field: slots[buffer] for field, buffer in pointers if buffer in slots}:
+                    fields = [
+                        (field, slots[buffer.storage], buffer.offset)
+                        for field, buffer in item.launch.pointers.items()
+                        if buffer.storage in slots
+                    ]
+                    if fields:
                         _, (node,) = _capture_frontier(stream)
-                        self._kernels.append(_MovableKernel(node, bound_arguments(item.launch, addresses), fields))
+                        self._kernels.append(
+                            _MovableKernel(node, bound_arguments(item.launch, addresses), fields)
+                        )
             if marks:
                 checked(api.cuEventRecordWithFlags(marks[-1], stream, _INTO_THE_GRAPH))
         finally:

@@ -16,7 +16,11 @@ from graphconv.tensors import TensorSpec
 
 
 def is_usable_in_place(argument: Argument) -> bool:
-    return argument.as_planned and argument.view.device != HOST and argument.view.address % POINTER_ALIGNMENT == 0
+    return (
+        argument.as_planned
+        and argument.view.device != HOST
+        and argument.view.address % POINTER_ALIGNMENT == 0
+    )
 
 
 class Staging:
@@ -42,7 +46,9 @@ class Staging:
     def place(self, argument: Argument, spec: TensorSpec) -> int:
         """The address at which kernels find the argument: its own, or its stand-in's."""
         if argument.view.device == HOST and self._capturing:
-            raise InvalidValueError(f"run: {argument.label} is on the host, which a CUDA graph cannot capture")
+            raise InvalidValueError(
+                f"run: {argument.label} is on the host, which a CUDA graph cannot capture"
+            )
         return argument.view.address if is_usable_in_place(argument) else self.allocate(spec.nbytes)
 
     def copy_in(self, argument: Argument, spec: TensorSpec, address: int) -> None:

@@ -1,0 +1,51 @@
+"""Copies that put a tensor into the order a kernel wants. Those of constant weights run only once."""
+
+from graphconv.devices import Device
+from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.elementwise import ElementwiseMap
+from graphconv.solvers.base import Site
+from graphconv.tensors import TensorSpec
+
+# Waking another thread takes about as long as one needs for this many elements.
+_ELEMENTS_PER_THREAD = 1 << 17
+
+
+def elementwise_step(node: ElementwiseMap, device: Device) -> Step:
+    workers = 1 if device.is_gpu else max(1, min(device.processors, node.extent // _ELEMENTS_PER_THREAD))
+    return Step.whole(node, workers)
+
+
+def copy_step(site: Site, label: str, source: Buffer, target: Buffer, device: Device) -> Step:
+    """Between buffers, or views of them, of one shape."""
+    return elementwise_step(
+        ElementwiseMap(operation=site.operation, label=label, operands=(source,), y=target), device
+    )
+
+
+def split_groups(buffer: Buffer, axis: int, groups: int) -> Buffer:
+    """A view with `axis` as two: the group, and the channel within it."""
+    shape, strides = list(buffer.spec.shape), list(buffer.spec.strides)
+    channels, step = shape[axis] // groups, strides[axis]
+    shape[axis : axis + 1] = groups, channels
+    strides[axis : axis + 1] = channels * step, step
+    return buffer.view(shape, strides)
+
+
+def swapped_filters(
+    site: Site, device: Device, *, mirrored: bool, channels_last: bool
+) -> tuple[Buffer, Step]:
+    """The weights (K, C/G, filter...) as (C, K/G, filter...), which take dy to dx, and the step that makes them."""
+    groups, w = site.problem.groups, site.w.spec
+    shape = (groups * w.shape[1], w.shape[0] // groups, *w.shape[2:])
+    swapped = site.new_buffer(
+        "swapped_filters", TensorSpec.activations(shape, w.dtype, channels_last=channels_last)
+    )
+    target = split_groups(swapped, 0, groups)
+    group, out_channel, in_channel, *taps = split_groups(site.w, 0, groups).spec.strides
+    last_tap = sum((size - 1) * stride for size, stride in zip(w.shape[2:], taps, strict=True))
+    source = site.w.view(
+        target.spec.shape,
+        (group, in_channel, out_channel, *(-stride if mirrored else stride for stride in taps)),
+        first=last_tap if mirrored else 0,
+    )
+    return swapped, copy_step(site, "swap", source, target, device)
