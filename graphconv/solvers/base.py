@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphconv.activations import Epilogue
-from graphconv.devices import Device
+from graphconv.devices import MINIMUM_COMPUTE_CAPABILITY, Device
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.problems import ConvProblem
@@ -64,6 +64,13 @@ class Variant(ABC):
 
         The workspace they need must not shrink as `in_flight` grows.
         """
+
+
+def unsupported_device(device: Device) -> str | None:
+    """The refusal that all GPU kernels share: they use Ampere's instructions."""
+    if device.is_gpu and device.compute_capability < MINIMUM_COMPUTE_CAPABILITY:
+        return "needs compute capability {}.{} or later".format(*MINIMUM_COMPUTE_CAPABILITY)
+    return None
 
 
 class Solver(ABC):

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphconv.devices import MINIMUM_COMPUTE_CAPABILITY, Device
+from graphconv.devices import Device
 from graphconv.nodes.base import Step
 from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers import winograd_cpu, winograd_gpu
-from graphconv.solvers.base import Site, Solver, Variant
+from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.tensors import Shape
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.error_model import predicted_error
@@ -59,8 +59,8 @@ class StagedWinograd(Solver):
     name = "winograd"
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if device.is_gpu and device.compute_capability < MINIMUM_COMPUTE_CAPABILITY:
-            return "needs compute capability {}.{} or later".format(*MINIMUM_COMPUTE_CAPABILITY)
+        if refusal := unsupported_device(device):
+            return refusal
         if problem.direction is not Direction.FORWARD:
             return "computes the forward direction only"
         if set(problem.stride) != {1}:
