@@ -60,6 +60,8 @@ def parse_activation(activation: object, operation: str) -> Activation:
         case ["relu" | "silu" | "leaky_relu" as name]:
             return Activation(ActivationKind(name))
         case ["leaky_relu", slope]:
+            if math.isinf(number(slope)):
+                raise InvalidValueError(f"{operation}: leaky_relu's slope must be finite, not {slope}")
             return Activation(ActivationKind.LEAKY_RELU, slope=number(slope))
         case ["clamp", None, None]:
             raise InvalidValueError(f"{operation}: clamp needs a min, a max or both")

@@ -1,7 +1,7 @@
 """What is known of a tensor before there is data: shape, type and strides."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from graphconv.dtypes import DType
@@ -65,13 +65,13 @@ class TensorSpec:
 
     @property
     def channels_last(self) -> bool:
-        """Whether channels lie closer together than positions. False where a single channel leaves it open."""
+        """Whether channels lie closer together than positions, or a single channel has their stride."""
         if len(self.shape) < 3:
             return False
         steps = [
             abs(stride) for size, stride in zip(self.shape[2:], self.strides[2:], strict=True) if size > 1
         ]
-        return 0 < abs(self.strides[1]) < min(steps) if steps else abs(self.strides[1]) == 1
+        return 0 < abs(self.strides[1]) <= min(steps) if steps else abs(self.strides[1]) == 1
 
     def lies_like(self, strides: Sequence[int]) -> bool:
         """Whether `strides` put every element where ours do: an axis of one element may have any stride."""
@@ -86,7 +86,7 @@ class TensorSpec:
 
 
 def parse_shape(shape: object, what: str) -> Shape:
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
+    if isinstance(shape, str | Set | Mapping) or not isinstance(shape, Iterable):
         raise InvalidTypeError(f"{what} must be a sequence of sizes such as (8, 64, 56, 56), not {shape!r}")
     sizes = tuple(whole_number(size, f"{what}: each size", minimum=0) for size in shape)
     if len(sizes) > MOST_AXES:
