@@ -30,8 +30,9 @@ def parse_tolerance(tolerance: object, operation: str) -> float | None:
         return None
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
         raise InvalidTypeError(f"{operation}: tolerance must be a number such as 1e-3, not {tolerance!r}")
-    if not float(tolerance) > 0:
-        raise InvalidValueError(f"{operation}: tolerance must be above zero, not {tolerance}")
+    # An infinite tolerance would let plan.check pass results that are not finite.
+    if not 0 < float(tolerance) < math.inf:
+        raise InvalidValueError(f"{operation}: tolerance must be finite and above zero, not {tolerance}")
     return float(tolerance)
 
 
@@ -51,10 +52,10 @@ def measure_error(y: NDArray[Any], expected: reference.Float64, norm: float | No
 
 
 def contract_norm(
-    problem: ConvProblem, x: NDArray[Any], w: NDArray[Any], expected: reference.Float64
+    problem: ConvProblem, first: NDArray[Any], second: NDArray[Any], expected: reference.Float64
 ) -> float:
     """The denominator of the contract's error: ‖ref‖₂, or its expected value when results are few."""
     if expected.size >= FEW_RESULTS:
         return float(np.linalg.norm(expected))
-    variances = reference.conv_forward(problem, x.astype(np.float64) ** 2, w.astype(np.float64) ** 2)
+    variances = reference.sums(problem, first.astype(np.float64) ** 2, second.astype(np.float64) ** 2)
     return math.sqrt(variances.sum())

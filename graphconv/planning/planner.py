@@ -1,6 +1,8 @@
 """The pipeline from a graph to a verified schedule, within the user's limits on memory."""
 
+import collections
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphconv.devices import Device
 from graphconv.errors import InvalidValueError, LimitError
@@ -65,10 +67,28 @@ def _within_constant_limit(
     while limit is not None and schedule.persistent.size > limit:
         shrunk = shrink_constants(choices, schedule.persistent.size - limit)
         if shrunk == choices:
-            raise _limit_error("constant_limit", limit, schedule.persistent.size)
+            last_resort = assemble(program, device, _keep_tied_weights_once(choices))
+            if last_resort.persistent.size > limit:
+                smallest = min(schedule.persistent.size, last_resort.persistent.size)
+                raise _limit_error("constant_limit", limit, smallest)
+            return last_resort
         choices = shrunk
         schedule = assemble(program, device, choices)
     return schedule
+
+
+def _keep_tied_weights_once(choices: Sequence[Choice]) -> list[Choice]:
+    """Transformed filters that are each smaller than their shared source may together be larger."""
+    kept: collections.Counter[Value] = collections.Counter()
+    for choice in choices:
+        kept[choice.operation.second] += choice.estimate.kept_bytes
+
+    def smaller(choice: Choice) -> Choice:
+        on_each_run = choose(choice.operation, replace(choice.request, constant_filter=False)).estimate
+        saves = choice.estimate.keeps_filters and on_each_run.kept_bytes < kept[choice.operation.second]
+        return replace(choice, estimate=on_each_run) if saves else choice
+
+    return list(map(smaller, choices))
 
 
 def _live_activations(program: Program, known: set[Value]) -> list[int]:

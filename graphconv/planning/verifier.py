@@ -78,6 +78,8 @@ def verify(schedule: Schedule) -> None:
 
 
 def _check_slicing(step: Step) -> None:
+    if step.slice_length < 1 or step.workers < 1:
+        raise ScheduleError(f"the step of {step.nodes[0].name} does no work")
     if len({node.extent for node in step.nodes}) != 1:
         raise ScheduleError(f"the nodes sliced together with {step.nodes[0].name} differ in extent")
     passed = set(step.writes) & {buffer for node in step.nodes for buffer in node.reads}
@@ -87,10 +89,17 @@ def _check_slicing(step: Step) -> None:
 
 
 def _check_dag(schedule: Schedule) -> None:
-    names = [node.name for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
+    nodes = [node for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
+    names = [node.name for node in nodes]
     position = {name: index for index, name in enumerate(names)}
     if sorted(names) != sorted(schedule.dag):
         raise ScheduleError("the DAG and the steps hold different nodes")
     for source, target in schedule.dag.edges:
         if position[source] >= position[target]:
             raise ScheduleError(f"{target} runs before {source}, which it depends on")
+    writers: dict[Buffer, str] = {}
+    for node in nodes:
+        for buffer in node.reads:
+            if buffer in writers and not schedule.dag.has_edge(writers[buffer], node.name):
+                raise ScheduleError(f"the DAG has no edge for {buffer.name}, which {node.name} reads")
+        writers |= dict.fromkeys(node.writes, node.name)

@@ -26,15 +26,16 @@ def resolve_device(device: object, threads: object, operation: str) -> Device:
     # A torch.device prints as the text that names it.
     if not isinstance(device, str) and type(device).__name__ != "device":
         raise InvalidTypeError(f'{operation}: device must be text such as "cpu" or "cuda:0", not {device!r}')
-    name = re.sub(r"[ _-]", "", str(device).lower())
+    name = str(device).strip().lower()
     if name == "cpu":
         return describe_cpu(count)
-    if name in PRESETS:
-        return PRESETS[name]
+    if preset := PRESETS.get(re.sub(r"[ _-]", "", name)):
+        return preset
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
         return find_gpu(int(match[1] or 0))
     raise InvalidValueError(
-        f'{operation}: device {device!r} is unknown: use "cpu", "cuda", "cuda:N" or a preset ({", ".join(PRESETS)})'
+        f'{operation}: device {device!r} is unknown: use "cpu", "cuda", "cuda:N" '
+        f"or a preset ({', '.join(PRESETS)})"
     )
 
 
@@ -76,8 +77,8 @@ def find_gpu(index: int) -> Device:
 def make_executor(schedule: Schedule, signature: Signature, *, shares_workspace: bool) -> Executor:
     if schedule.device.is_preset:
         raise DeviceError(
-            f'this plan is for {schedule.device}, so it draws and explains only: to run, plan with device="cuda" '
-            'or device="cpu"'
+            f"this plan is for {schedule.device}, so it draws and explains only: "
+            'to run, plan with device="cuda" or device="cpu"'
         )
     if schedule.device.is_gpu:
         from graphconv.runtime.cuda.executor import CudaExecutor
