@@ -1,7 +1,11 @@
 """The arrays of one run, checked against the schedule before anything is launched or written."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from graphconv.dtypes import DType, parse_dtype
 from graphconv.errors import InvalidTypeError, InvalidValueError
@@ -9,6 +13,9 @@ from graphconv.nodes.base import ALIGNMENT, Buffer
 from graphconv.planning.schedule import Schedule
 from graphconv.runtime.arrays import HOST, ArrayKind, View, device_label, kind_of
 from graphconv.tensors import TensorSpec
+
+# Deciding whether two strided views meet is NP-complete. Slices of one array take a few steps.
+_OVERLAP_SEARCH_STEPS: Any = 10_000  # NumPy's stubs allow only 0 and -1
 
 
 class Argument(NamedTuple):
@@ -44,7 +51,8 @@ class Port:
         if dtype != spec.dtype:
             parse_dtype(dtype, f"run: {self._label}")
             raise InvalidTypeError(
-                f'run: {self._label} is {dtype}, and the plan is for {spec.dtype}: convert with .astype("{spec.dtype}")'
+                f"run: {self._label} is {dtype}, and the plan is for {spec.dtype}: "
+                f'convert with .astype("{spec.dtype}")'
             )
         if shape != spec.shape:
             raise InvalidValueError(
@@ -69,6 +77,8 @@ class Signature:
         self._input_names = set(schedule.inputs)
         self._workspace_bytes = schedule.workspace.size
         self._device = HOST if schedule.device.index is None else schedule.device.index
+        # A preset refuses to run wherever the arrays are, so advice to move them would mislead.
+        self._is_preset = schedule.device.is_preset
 
     def bind_inputs(self, inputs: Mapping[str, Any]) -> list[Argument]:
         if type(inputs) is not dict or inputs.keys() != self._input_names:
@@ -102,7 +112,7 @@ class Signature:
                     f"run: {leader.label} is on {device_label(device)} and {argument.label} on "
                     f"{device_label(argument.view.device)}: move them to one device"
                 )
-        if device != self._device and device != HOST:
+        if device != self._device and device != HOST and not self._is_preset:
             raise InvalidValueError(
                 f"run: {leader.label} is on {device_label(device)}, and the plan is for "
                 f"{device_label(self._device)}: move the arrays, or plan with device={device_label(device)!r}"
@@ -111,11 +121,13 @@ class Signature:
     def _bind_workspace(self, array: Any) -> Argument:
         kind = kind_of(array, "workspace")
         view = kind.view(array)
-        if view.device != self._device:
+        if view.device != self._device and not self._is_preset:
             raise InvalidValueError(
                 f"run: the workspace is on {device_label(view.device)}, and the plan is for "
                 f"{device_label(self._device)}: allocate it there"
             )
+        if view.dtype == "object":
+            raise InvalidTypeError('run: the workspace holds Python objects: give an array of type "uint8"')
         needed = self._workspace_bytes
         if (
             view.strides != (1,)
@@ -125,13 +137,15 @@ class Signature:
             raise InvalidValueError("run: the workspace has gaps or is transposed: give a contiguous array")
         if array.nbytes < needed:
             raise InvalidValueError(
-                f"run: the workspace has {array.nbytes} bytes, and the plan needs {needed}: see plan.workspace_bytes"
+                f"run: the workspace has {array.nbytes} bytes, and the plan needs {needed}: "
+                "see plan.workspace_bytes"
             )
         # The CPU only runs faster for alignment, and NumPy does not offer it.
         alignment = DType.FLOAT32.itemsize if view.device == HOST else ALIGNMENT
         if view.address % alignment and needed:
             raise InvalidValueError(
-                f"run: the workspace's address must be a multiple of {alignment}: give the start of an allocation"
+                f"run: the workspace's address must be a multiple of {alignment}: "
+                "give the start of an allocation"
             )
         return Argument("the workspace", array, kind, view, True, view.address, view.address + needed)
 
@@ -146,11 +160,37 @@ def _admit_destination(destination: Argument, seen: list[Argument]) -> None:
             f"run: elements of {destination.label} share memory: give an array of its own"
         )
     for other in seen:
-        if low < other.high and other.low < high and low < high and other.low < other.high:
+        if low < other.high and other.low < high and _share_bytes(destination, other):
             raise InvalidValueError(
                 f"run: {destination.label} overlaps {other.label} in memory: give it an array of its own"
             )
     seen.append(destination)
+
+
+def _share_bytes(first: Argument, second: Argument) -> bool:
+    """Spans may interleave without meeting, as two ranges of one array's channels do."""
+    try:
+        return np.shares_memory(_footprint(first), _footprint(second), max_work=_OVERLAP_SEARCH_STEPS)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _footprint(argument: Argument) -> NDArray[Any]:
+    """An array over the argument's bytes. They may be on a GPU, so it must never be read."""
+    if argument.as_planned:
+        spec = TensorSpec.dense((argument.high - argument.low,), DType.UINT8)
+    elif argument.view.device == HOST:
+        return argument.kind.to_numpy(argument.array)
+    else:
+        spec = spec_of(argument.view)
+    interface = {
+        "version": 3,
+        "data": (argument.view.address, True),
+        "shape": spec.shape,
+        "strides": spec.byte_strides,
+        "typestr": f"|V{spec.dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _overlaps_itself(view: View) -> bool:
