@@ -5,7 +5,7 @@ Zeros cost nothing, and the points ±p share their even and odd sums, which halv
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -22,42 +22,31 @@ from graphconv.nodes.cpu.vectors import (
     emit_store,
     emit_switch,
 )
-from graphconv.winograd.matrices import Matrix, Transform, transform
+from graphconv.winograd.factoring import Factors, factors
+from graphconv.winograd.matrices import Transform, transform
 
 LARGEST_TRANSFORM = 8
 
-_Line = Sequence[Fraction]
-
 
 @functools.cache
-def _matrix_numbers() -> dict[Matrix, int]:
+def _matrix_numbers() -> dict[Factors, int]:
     shapes = [(1, 1)] + [
         (outputs, size + 1 - outputs)
         for size in range(3, LARGEST_TRANSFORM + 1)
         for outputs in range(2, size)
     ]
     matrices = (
-        getattr(transform(*shape), role) for role in ("input", "filter", "output") for shape in shapes
+        factors(transform(*shape), role) for role in ("input", "filter", "output") for shape in shapes
     )
     return {matrix: number for number, matrix in enumerate(dict.fromkeys(matrices))}
 
 
+@functools.cache
 def codelet_number(role: str, axis: Transform) -> int:
-    return _matrix_numbers()[getattr(axis, role)]
+    return _matrix_numbers()[factors(axis, role)]
 
 
-def _mirrored_pairs(lines: Sequence[_Line]) -> Iterator[tuple[int, int]]:
-    """Neighbouring rows, or columns, that differ only in some of their signs."""
-    index = 0
-    while index + 1 < len(lines):
-        pairs = [(a, b) for a, b in zip(lines[index], lines[index + 1], strict=True) if a or b]
-        if all(abs(a) == abs(b) for a, b in pairs) and {a == b for a, b in pairs} == {True, False}:
-            yield index, index + 1
-            index += 1
-        index += 1
-
-
-def _emit_sum(builder: Any, weights: _Line, values: Sequence[Any]) -> Any:
+def _emit_sum(builder: Any, weights: Sequence[Fraction], values: Sequence[Any]) -> Any:
     # A weight of one needs no multiplication, so it makes the best start.
     terms = sorted(
         ((weight, value) for weight, value in zip(weights, values, strict=True) if weight),
@@ -71,24 +60,9 @@ def _emit_sum(builder: Any, weights: _Line, values: Sequence[Any]) -> Any:
     return total
 
 
-def _emit_product(builder: Any, matrix: Matrix, values: list[Any]) -> list[Any]:
-    rows = [list(row) for row in matrix]
-    results = {}
-    for first, second in _mirrored_pairs(rows):
-        pairs = list(zip(rows[first], rows[second], strict=True))
-        even = _emit_sum(builder, [(a + b) / 2 for a, b in pairs], values)
-        odd = _emit_sum(builder, [(a - b) / 2 for a, b in pairs], values)
-        results[first], results[second] = builder.fadd(even, odd), builder.fsub(even, odd)
-    if not results:
-        for first, second in _mirrored_pairs(list(zip(*matrix, strict=True))):
-            left, right = values[first], values[second]
-            values[first], values[second] = builder.fadd(left, right), builder.fsub(left, right)
-            for row in rows:
-                row[first], row[second] = (row[first] + row[second]) / 2, (row[first] - row[second]) / 2
-    return [
-        results[index] if index in results else _emit_sum(builder, row, values)
-        for index, row in enumerate(rows)
-    ]
+def _emit_product(builder: Any, matrix: Factors, values: Sequence[Any]) -> list[Any]:
+    middle = [_emit_sum(builder, row, values) for row in matrix.first]
+    return [_emit_sum(builder, [matrix.gain * weight for weight in row], middle) for row in matrix.second]
 
 
 @primitive(types.void, *[INTEGER] * 6)
@@ -98,8 +72,8 @@ def _apply_to_vector(
     sources = emit_addresses(builder, builder.add(source, offset), source_step, LARGEST_TRANSFORM)
     targets = emit_addresses(builder, builder.add(target, offset), target_step, LARGEST_TRANSFORM)
 
-    def case(matrix: Matrix) -> None:
-        values = [emit_load(builder, address) for address in sources[: len(matrix[0])]]
+    def case(matrix: Factors) -> None:
+        values = [emit_load(builder, address) for address in sources[: len(matrix.first[0])]]
         for address, result in zip(targets, _emit_product(builder, matrix, values), strict=False):
             emit_store(builder, address, result)
 

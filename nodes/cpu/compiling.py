@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from graphconv.winograd import domains, matrices
+from graphconv.winograd import domains, factoring, matrices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +26,8 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 def _source_digest() -> str:
     """Of all that is compiled into a kernel. Numba itself watches only the kernel's own file."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(domains.__file__), Path(matrices.__file__)]
+    algebra = (domains.__file__, factoring.__file__, matrices.__file__)
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, algebra)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
