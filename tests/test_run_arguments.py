@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import graphconv as gcv
-from graphconv import functional
 from graphconv.errors import DeviceError
+from graphconv.planning import planner
 from graphconv.runtime import arrays, discovery
 from tests.harness import conv_graph, laid_out, normal
 
@@ -209,13 +209,14 @@ def test_bad_calls_of_conv(arguments, kind, message):
     assert isinstance(caught.value, gcv.GraphConvError)
 
 
-def test_conv_plans_once_and_still_sees_new_weights():
-    functional._conv_plan.cache_clear()
+def test_conv_plans_once_and_still_sees_new_weights(monkeypatch):
     w = W.copy()
-    for _ in range(3):
-        w *= -1
-        assert_close(gcv.conv(X.copy(), w, padding=[1, 1]), expected(w=w))
-    assert functional._conv_plan.cache_info().misses == 1
+    gcv.conv(X, w, padding=[1, 1])
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "make_schedule", lambda *_: pytest.fail("planned again"))
+        for _ in range(2):
+            w *= -1
+            assert_close(gcv.conv(X.copy(), w, padding=[1, 1]), expected(w=w))
     assert_close(gcv.conv(X, w, padding=[1, 0]), expected(w=w, padding=(1, 0)))
 
 
