@@ -9,12 +9,17 @@ import math
 from graphconv.devices import Device
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
+from graphconv.nodes.boxed_stage import BoxedStage
+from graphconv.nodes.boxing import DOT_POSITIONS, DOT_SUMS, Boxing, Method
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
+from graphconv.nodes.filter_blocks import FilterBlocks
 from graphconv.nodes.range_scan import RangeScan
 from graphconv.nodes.winograd_filter import WinogradFilter
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
+from graphconv.problems import Direction
 from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import TensorSpec
 
 # Handing work to another thread, and waiting for it to end.
 WAKE_SECONDS = 100e-6
@@ -29,9 +34,26 @@ _MATRIX_SECONDS = 70e-9
 # Scanning, scaling or rounding one value of an fp16 domain. These passes come on top of all the fp32 work.
 _SCALAR_SECONDS = 2e-9
 
+# Boxed stages. Moving a value between a tensor and a tile, in vectors or alone; and starting a run of them.
+_MOVE_SECONDS = 0.2e-9
+_LONE_MOVE_SECONDS = 0.8e-9
+_RUN_SECONDS = 4e-9
+_FILTER_BLOCK_SECONDS = 1e-9
+# Loading and storing or adding one vector: in im2col, in col2im, and for a float64 total.
+_VECTOR_SECONDS = 0.8e-9
+# The direct kernel's share of the peak, and the terms that would take as long as starting and storing a sum.
+_DOT_EFFICIENCY = 0.85
+_DOT_START_TERMS = 4
+_PIECE_SECONDS = 1e-6
+# Tiles within this stay in a core's own cache. Each value beyond it comes from the shared one.
+_PRIVATE_CACHE_BYTES = 512 << 10
+_SHARED_CACHE_SECONDS = 0.08e-9
+
 
 def step_seconds(step: Step, device: Device) -> float:
     """Workers take slices in rounds, so the last round costs as much as a full one."""
+    if isinstance(stage := step.nodes[0], BoxedStage):
+        return boxed_seconds(stage.boxing, step.workers, piece_seconds(stage.boxing, device))
     core = _Core(device, step.workers)
     one_slice = sum(core.seconds(node, step.slice_length) + _CALL_SECONDS for node in step.nodes)
     in_python = step.slices * len(step.nodes) * _CALL_SECONDS
@@ -44,6 +66,83 @@ def rough_seconds(device: Device, *, rows: int, matrices: int, depth: int, colum
     for_filters = 2 * rows * device.processors / device.fp32_flops + _FILTER_PACKING_SECONDS
     for_tiles = _TILE_PACKING_SECONDS + 2 * _TRANSFORM_SECONDS
     return matrices * (depth * columns * for_filters + rows * (depth + columns) * for_tiles)
+
+
+def boxed_seconds(boxing: Boxing, workers: int, seconds_per_piece: float) -> float:
+    pieces_per_unit = ceil_div(boxing.boxes, boxing.parts) if boxing.sums_positions else 1
+    one_unit = pieces_per_unit * seconds_per_piece
+    if boxing.sums_positions:
+        one_unit += boxing.filter_bytes / FLOAT_BYTES * _FILTER_BLOCK_SECONDS + 2 * _CALL_SECONDS
+    in_python = boxing.boxes * boxing.blocks * _CALL_SECONDS * workers if boxing.method.uses_blas else 0.0
+    waking = WAKE_SECONDS if workers > 1 else 0.0
+    return max(ceil_div(boxing.units, workers) * one_unit, in_python) + waking + 2 * _CALL_SECONDS
+
+
+def piece_seconds(boxing: Boxing, device: Device) -> float:
+    """One thread's time for one block of channels in one box."""
+    flops, bandwidth = device.fp32_flops / device.processors, device.bandwidth / device.processors
+    block, problem = boxing.block, boxing.problem
+    source, target = (
+        (problem.y, problem.x) if problem.direction is Direction.BACKWARD_DATA else (problem.x, problem.y)
+    )
+    seconds = _PIECE_SECONDS + boxing.positions * _VECTOR_SECONDS
+    seconds += boxing.source_pixels * _pixel_seconds(
+        boxing, source, block.sources, boxing.stagings[-1].length
+    )
+    seconds += boxing.target_pixels * _pixel_seconds(boxing, target, block.targets, boxing.box[-1])
+    seconds += _blas_seconds(boxing, flops) if boxing.method.uses_blas else _dot_seconds(boxing, flops)
+
+    held = sum(boxing.scratch_sizes()) + (0 if boxing.sums_positions else boxing.filter_bytes)
+    seconds += max(0, held - _PRIVATE_CACHE_BYTES) / FLOAT_BYTES * _SHARED_CACHE_SECONDS
+    return seconds + max(0, held - 2 * device.cache_bytes) / bandwidth
+
+
+def _pixel_seconds(boxing: Boxing, tensor: TensorSpec, channels: int, width: int) -> float:
+    values = boxing.block.groups * channels
+    if boxing.method is Method.GROUPS:
+        in_vectors = boxing.block.groups >= LANES and (channels == 1 or not tensor.channels_last)
+    else:
+        in_vectors = channels >= LANES
+    in_vectors = in_vectors and not boxing.is_integer and (tensor.channels_last or width >= LANES)
+    if not tensor.channels_last:
+        runs = values / width
+    else:
+        runs = 1 / width if values == tensor.shape[1] else 2
+    return values * (_MOVE_SECONDS if in_vectors else _LONE_MOVE_SECONDS) + runs * _RUN_SECONDS
+
+
+def _blas_seconds(boxing: Boxing, flops: float) -> float:
+    block, taps = boxing.block, boxing.windows.taps
+    rows, depth, columns = boxing.positions, boxing.terms, block.targets
+    if boxing.method is Method.COL2IM:
+        rows, depth, columns = boxing.source_pixels, block.sources, taps * block.targets
+        vectors = boxing.positions * taps * ceil_div(block.targets, LANES)
+    else:
+        vectors = boxing.positions * taps * ceil_div(block.sources, LANES) * boxing.has_matrix
+    if boxing.sums_positions:
+        rows, depth = depth, rows
+    if boxing.uses_totals:
+        vectors += 2 * rows * ceil_div(columns, LANES) * ceil_div(depth, boxing.blas_terms)
+    seconds = (
+        2 * rows * depth * round_up(columns, LANES) / flops + _MATRIX_SECONDS + vectors * _VECTOR_SECONDS
+    )
+    seconds += rows * (depth + columns) * _TILE_PACKING_SECONDS + depth * columns * _FILTER_PACKING_SECONDS
+    return block.groups * seconds + _CALL_SECONDS
+
+
+def _dot_seconds(boxing: Boxing, flops: float) -> float:
+    groups, _, targets = boxing.block
+    if boxing.method is Method.GROUPS:
+        vectors = ceil_div(groups, LANES) * targets
+    else:
+        vectors = groups * ceil_div(targets, LANES)
+    if boxing.sums_positions:
+        starts = 2 * ceil_div(boxing.positions, DOT_POSITIONS)
+        products = round_up(boxing.terms, DOT_SUMS) * (boxing.positions + starts * _DOT_START_TERMS)
+    else:
+        starts = boxing.windows.phases
+        products = round_up(boxing.positions, DOT_SUMS) * (boxing.terms + starts * _DOT_START_TERMS)
+    return 2 * LANES * vectors * products / (flops * _DOT_EFFICIENCY)
 
 
 class _Core:
@@ -61,6 +160,8 @@ class _Core:
             return self._gemm_seconds(node, units)
         if isinstance(node, WinogradInput | WinogradOutput | WinogradFilter):
             return share * self._transform_seconds(node)
+        if isinstance(node, FilterBlocks):
+            return share * node.w.spec.size * _FILTER_BLOCK_SECONDS
         if isinstance(node, RangeScan):
             return share * node.x.spec.size * _SCALAR_SECONDS
         return share * (node.flops / self._flops + node.bytes_moved / self._bandwidth)

@@ -1,15 +1,32 @@
+"""Direct convolution on the CPU, for groups too thin to make matrices that the BLAS is fast on."""
+
 from collections.abc import Iterator
 
 from graphconv.devices import Device
-from graphconv.problems import ConvProblem
+from graphconv.dtypes import DType
+from graphconv.nodes.boxing import EXACT_TERMS, Method
+from graphconv.nodes.windows import windows_of
+from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers.base import Solver, Variant
+from graphconv.solvers.boxed_cpu import BoxedVariant
+
+_MOST_THIN_CHANNELS = 32
 
 
 class CpuDirect(Solver):
     name = "direct"
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        return "is not built"
+        if problem.x.size == 0:
+            return None
+        if min(problem.group_in_channels, problem.group_out_channels) > _MOST_THIN_CHANNELS:
+            return f"needs at most {_MOST_THIN_CHANNELS} input or output channels in a group"
+        sums_taps = problem.direction is not Direction.BACKWARD_WEIGHTS
+        if sums_taps and problem.w.dtype is DType.INT8 and windows_of(problem).longest_sum > EXACT_TERMS:
+            return f"is exact for at most {EXACT_TERMS} int8 products in a result"
+        return None
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        return iter(())
+        yield BoxedVariant(self.name, Method.CHANNELS, problem, device)
+        if problem.groups > 1:
+            yield BoxedVariant(self.name, Method.GROUPS, problem, device)

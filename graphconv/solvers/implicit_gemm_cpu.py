@@ -1,15 +1,30 @@
+"""Implicit GEMM on the CPU: the BLAS multiplies one box of the convolution at a time."""
+
 from collections.abc import Iterator
 
 from graphconv.devices import Device
-from graphconv.problems import ConvProblem
+from graphconv.nodes.boxing import Method
+from graphconv.nodes.windows import windows_of
+from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers.base import Solver, Variant
+from graphconv.solvers.boxed_cpu import BoxedVariant
 
 
 class CpuImplicitGemm(Solver):
     name = "implicit_gemm"
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        return "is not built"
+        if problem.direction is Direction.BACKWARD_WEIGHTS and problem.x.size == 0:
+            return "has nothing to multiply in an empty batch"
+        return None
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        return iter(())
+        windows = windows_of(problem)
+        in_phases = problem.direction is Direction.BACKWARD_DATA and max(problem.stride) > 1
+        if not in_phases:
+            yield BoxedVariant(self.name, Method.IM2COL, problem, device)
+        # col2im repeats the target's channels for each tap, where im2col repeats the source's.
+        repeats_less = windows.taps > 1 and windows.target_channels < windows.source_channels
+        has_weights = problem.direction is not Direction.BACKWARD_WEIGHTS
+        if in_phases or (has_weights and repeats_less and max(problem.stride) == 1):
+            yield BoxedVariant(self.name, Method.COL2IM, problem, device)

@@ -8,12 +8,18 @@ from graphconv.nodes.cpu.compiling import kernel, routine
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
+    INT8,
+    INT32,
     INTEGER,
     load,
     load_as,
+    load_int8,
+    load_int32,
     load_one,
     store,
     store_as,
+    store_int8,
+    store_int32,
     store_one,
     transpose_square,
 )
@@ -32,10 +38,38 @@ _BLOCK = types.NamedUniTuple(INTEGER, len(Block._fields), Block)
 
 
 @routine(_BLOCK, _BLOCK, INTEGER, INTEGER)
+def _copy_integers(source: Block, target: Block, rows: int, columns: int) -> None:
+    """Between int8, int32 and fp32 that holds whole numbers. int8 saturates."""
+    for row in range(rows):
+        read, write = source.address + row * source.row_step, target.address + row * target.row_step
+        for _ in range(columns):
+            if source.dtype == INT8:
+                value = load_int8(read)
+            elif source.dtype == INT32:
+                value = load_int32(read)
+            else:
+                value = int(load_one(read, FLOAT32))
+            if target.dtype == INT8:
+                store_int8(write, min(max(value, -128), 127))
+            elif target.dtype == INT32:
+                store_int32(write, value)
+            else:
+                store_one(write, FLOAT32, value)
+            read += source.column_step
+            write += target.column_step
+
+
+@routine(_BLOCK, _BLOCK, INTEGER, INTEGER)
 def copy_block(source: Block, target: Block, rows: int, columns: int) -> None:
     """Where a side does not divide into vectors, its last vector overlaps the one before."""
     source_address, source_type, source_row, source_column = source
     target_address, target_type, target_row, target_column = target
+    if source_type == INT32 and target_type == INT32:
+        # Nothing is converted, so the bits pass as floats.
+        source_type = target_type = FLOAT32
+    elif source_type >= INT8 or target_type >= INT8:
+        _copy_integers(source, target, rows, columns)
+        return
     source_size = FLOAT_BYTES if source_type == FLOAT32 else 2
     target_size = FLOAT_BYTES if target_type == FLOAT32 else 2
     if target_column != target_size and target_row == target_size:
@@ -64,6 +98,15 @@ def copy_block(source: Block, target: Block, rows: int, columns: int) -> None:
                 read = source_address + row * source_row + column * source_column
                 write = target_address + row * target_row + column * target_column
                 transpose_square(read, source_type, source_column, write, target_type, target_row)
+    elif source_type == FLOAT32 and target_type == FLOAT32:
+        if columns < min(rows, LANES):
+            rows, columns = columns, rows
+            source_row, source_column = source_column, source_row
+            target_row, target_column = target_column, target_row
+        for row in range(rows):
+            read, write = source_address + row * source_row, target_address + row * target_row
+            for column in range(columns):
+                store_int32(write + column * target_column, load_int32(read + column * source_column))
     else:
         for row in range(rows):
             for column in range(columns):

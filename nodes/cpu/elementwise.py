@@ -1,4 +1,4 @@
-"""Elementwise stages on the CPU, in runs that are widened to fp32 on the stack."""
+"""Elementwise stages on the CPU, in runs that are widened on the stack: to fp32, or int32 in a copy of integers."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from graphconv.nodes.cpu.blocks import Block, copy_block
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES
 from graphconv.nodes.cpu.strips import address_of, once_per_node
-from graphconv.nodes.cpu.vectors import FLOAT32, STACK_VALUES, TYPE_CODES, stack_floats
+from graphconv.nodes.cpu.vectors import FLOAT32, INT8, INT32, STACK_VALUES, TYPE_CODES, stack_floats
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.tensors import MOST_AXES
 
@@ -52,6 +52,7 @@ def _map_of(node: ElementwiseMap) -> _Map:
 def _map(job: _Map, y: int, a: int, b: int, start: int, count: int) -> None:
     """`b` is 0 where there is nothing to add."""
     values, addends = stack_floats(), stack_floats()
+    wide_type = INT32 if job.a.dtype >= INT8 else FLOAT32
     index, end = start, start + count
     while index < end:
         # Part of the fastest axis, or where that is short, several whole runs of it.
@@ -62,7 +63,7 @@ def _map(job: _Map, y: int, a: int, b: int, start: int, count: int) -> None:
             rows = min(
                 job.sizes[1] - index // length % job.sizes[1], min(end - index, STACK_VALUES) // length
             )
-        widened = Block(values, FLOAT32, columns * FLOAT_BYTES, FLOAT_BYTES)
+        widened = Block(values, wide_type, columns * FLOAT_BYTES, FLOAT_BYTES)
         values_end = values + rows * columns * FLOAT_BYTES
         copy_block(_block_at(job, job.a, a, index), widened, rows, columns)
         if b:

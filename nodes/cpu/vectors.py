@@ -18,8 +18,14 @@ from graphconv.nodes.cpu.compiling import primitive
 from graphconv.nodes.cpu.conversions import FLOAT, HALF_WORD, WORD, constant_like, shaped_like
 from graphconv.nodes.cpu.layout import LANES, MOST_STRIP_CHANNELS
 
-FLOAT32, FLOAT16, BFLOAT16 = range(3)
-TYPE_CODES = {DType.FLOAT32: FLOAT32, DType.FLOAT16: FLOAT16, DType.BFLOAT16: BFLOAT16}
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT32 = range(5)
+TYPE_CODES = {
+    DType.FLOAT32: FLOAT32,
+    DType.FLOAT16: FLOAT16,
+    DType.BFLOAT16: BFLOAT16,
+    DType.INT8: INT8,
+    DType.INT32: INT32,
+}
 
 FLOATS = ir.VectorType(FLOAT, LANES)
 INTEGER = types.int64
@@ -163,6 +169,16 @@ def store_int32(builder: Any, address: Any, value: Any) -> None:
     emit_store(builder, address, builder.trunc(value, WORD))
 
 
+@primitive(INTEGER, INTEGER)
+def load_int8(builder: Any, address: Any) -> Any:
+    return builder.sext(emit_load(builder, address, ir.IntType(8)), address.type)
+
+
+@primitive(types.void, INTEGER, INTEGER)
+def store_int8(builder: Any, address: Any, value: Any) -> None:
+    emit_store(builder, address, builder.trunc(value, ir.IntType(8)))
+
+
 def _shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(WORD, LANES), list(lanes)))
 
@@ -197,10 +213,19 @@ def transpose_square(
     _emit_narrowing_stores(builder, emit_addresses(builder, target, target_step, LANES), target_type, columns)
 
 
-@primitive(VECTOR, types.float32)
-def splat(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(FLOATS(ir.Undefined), value, WORD(0))
     return _shuffle(builder, first, first, [0] * LANES)
+
+
+splat = primitive(VECTOR, types.float32)(emit_splat)
+
+
+@primitive(VECTOR, VECTOR, VECTOR)
+def add_as_int32(builder: Any, left: Any, right: Any) -> Any:
+    """For vectors that hold the bits of integers. It wraps."""
+    words = shaped_like(left, WORD)
+    return builder.bitcast(builder.add(builder.bitcast(left, words), builder.bitcast(right, words)), FLOATS)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)

@@ -1,0 +1,207 @@
+"""The variants of the CPU's implicit GEMM and direct solvers: choosing boxes and blocks, and lowering them."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphconv.devices import Device
+from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.nodes.base import ALIGNMENT, Buffer, Step
+from graphconv.nodes.boxed_dot import BoxedDot
+from graphconv.nodes.boxed_gemm import BoxedGemm
+from graphconv.nodes.boxing import BLAS_TERMS, DOT_POSITIONS, EXACT_TERMS, Block, Boxing, Method
+from graphconv.nodes.cpu.layout import LANES
+from graphconv.nodes.filter_blocks import FilterBlocks
+from graphconv.nodes.part_totals import PartTotals
+from graphconv.nodes.windows import Windows, windows_of
+from graphconv.problems import ConvProblem, Direction
+from graphconv.sizes import ceil_div, round_up
+from graphconv.solvers import cpu_cost
+from graphconv.solvers.base import Site, Variant
+from graphconv.tensors import Shape, TensorSpec
+
+# An fp32 sum that rounds to nearest errs by this much, times the root of its length.
+_SUM_ERROR = 1.8e-8
+# The BLAS sums blocks of about this many terms on their own.
+_BLAS_BLOCK = 384
+
+# Rows of a tensor shorter than this are slow to transpose, and defeat the prefetcher.
+_SHORT_WIDTH = 32
+# Without a workspace limit, only the few largest boxes are worth costing.
+_USUAL_BOXES = 8
+_USUAL_SCRATCH_BYTES = 16 << 20
+# Several slices for each thread even out their speeds.
+_SLICES_PER_WORKER = 8
+
+
+class _Option(NamedTuple):
+    boxing: Boxing
+    workers: int
+    seconds: float
+    workspace_bytes: int
+
+
+@dataclass(frozen=True)
+class BoxedVariant(Variant):
+    """Its units are aligned pieces of scratch, as boxes, blocks and threads can each be given up for it."""
+
+    solver: str
+    method: Method
+    problem: ConvProblem
+    device: Device
+
+    @property
+    def name(self) -> str:
+        return f"{self.solver}_{self.method}"
+
+    @property
+    def error(self) -> float:
+        if self.problem.sources[0].dtype is DType.INT8:
+            return 0.0
+        return math.hypot(
+            _SUM_ERROR * math.sqrt(self._chained_terms()), ROUNDING_ERROR[self.problem.result.dtype]
+        )
+
+    def _chained_terms(self) -> float:
+        """The length of the one fp32 sum that would err as much as this variant's sums of sums."""
+        windows = windows_of(self.problem)
+        if self.problem.direction is Direction.BACKWARD_WEIGHTS:
+            return min(windows.positions, _BLAS_BLOCK if self.method.uses_blas else DOT_POSITIONS)
+        if not self.method.uses_blas:
+            return windows.longest_sum
+        depth = windows.source_channels if self.method is Method.COL2IM else windows.longest_sum
+        return min(depth, _BLAS_BLOCK) + min(depth, BLAS_TERMS) // _BLAS_BLOCK + windows.longest_sum // depth
+
+    @functools.cached_property
+    def _preferred(self) -> _Option:
+        return min(self._options(frugal=False), key=lambda option: option.seconds)
+
+    @functools.cached_property
+    def _frugal(self) -> list[_Option]:
+        return sorted(self._options(frugal=True), key=lambda option: option.seconds)
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self._preferred.workspace_bytes, ALIGNMENT)
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        if self.problem.result.size == 0:
+            return []
+        option = self._preferred
+        if in_flight < self.units:
+            budget = max(in_flight * ALIGNMENT, min(other.workspace_bytes for other in self._frugal))
+            option = next(other for other in self._frugal if other.workspace_bytes <= budget)
+        return _steps(site, option.boxing, option.workers)
+
+    def _options(self, *, frugal: bool) -> Iterator[_Option]:
+        problem, windows, threads = self.problem, windows_of(self.problem), self.device.processors
+        sums_positions = problem.direction is Direction.BACKWARD_WEIGHTS
+        exact = sums_positions and self.method.uses_blas and problem.x.dtype is DType.INT8
+        boxes = [box for box in _boxes(windows) if math.prod(box) <= (EXACT_TERMS if exact else BLAS_TERMS)]
+        crews = (
+            {max(1, threads >> halvings) for halvings in range(threads.bit_length())}
+            if frugal
+            else {1, threads}
+        )
+        for block in _blocks(windows, self.method, sums_positions, threads, frugal):
+            costed = 0
+            for box in boxes:
+                boxing = Boxing(problem, windows, self.method, box, block)
+                scratch = sum(boxing.scratch_sizes())
+                if not frugal and scratch > _USUAL_SCRATCH_BYTES and box is not boxes[-1]:
+                    continue
+                piece_seconds = cpu_cost.piece_seconds(boxing, self.device)
+                for workers in sorted(crews):
+                    yield self._shared_out(boxing, workers, piece_seconds)
+                costed += 1
+                if not frugal and costed == _USUAL_BOXES:
+                    break
+
+    def _shared_out(self, boxing: Boxing, threads: int, piece_seconds: float) -> _Option:
+        if boxing.sums_positions and boxing.blocks < 4 * threads:
+            parts = min(boxing.boxes, threads // math.gcd(threads, boxing.blocks))
+            boxing = replace(boxing, parts=parts) if parts > 1 else boxing
+        workers = max(1, min(threads, boxing.units))
+        seconds = cpu_cost.boxed_seconds(boxing, workers, piece_seconds)
+        workspace = workers * round_up(sum(boxing.scratch_sizes()), ALIGNMENT)
+        if boxing.parts > 1:
+            workspace += boxing.units * boxing.totals_bytes
+        return _Option(boxing, workers, seconds, workspace)
+
+
+def _boxes(windows: Windows) -> Iterator[Shape]:
+    """From everything down to one position, each time halving the axis that leaves the least to stage."""
+    box = [max(1, axis.positions) for axis in windows.axes]
+
+    def overhead(index: int) -> tuple[bool, float]:
+        axis, size, half = windows.axes[index], box[index], ceil_div(box[index], 2)
+        growth = axis.staging(half).size / half / (axis.staging(size).size / size)
+        return index == len(box) - 1 and half < _SHORT_WIDTH and math.prod(box) > 2 * size, growth
+
+    yield tuple(box)
+    while divisible := [index for index, size in enumerate(box) if size > 1]:
+        index = min(divisible, key=overhead)
+        box[index] = ceil_div(box[index], 2)
+        yield tuple(box)
+
+
+def _blocks(
+    windows: Windows, method: Method, sums_positions: bool, threads: int, frugal: bool
+) -> list[Block]:
+    groups, sources, targets = windows.groups, windows.source_channels, windows.target_channels
+
+    def share(size: int, most: int, multiple: int = 1) -> int:
+        """Equal shares of at most about `most`."""
+        return min(size, round_up(ceil_div(size, ceil_div(size, max(1, most))), multiple))
+
+    widths = (LANES, 16, 64, 256) if frugal else (16, 64, 256)
+    if method is Method.GROUPS:
+        blocks = [Block(share(groups, width // sources, LANES), sources, targets) for width in widths]
+    else:
+        blocks = [Block(share(groups, width // max(sources, targets)), sources, targets) for width in widths]
+    if blocks[0].groups == 1:
+        # A wide group is split too: for the threads where boxes are few, and to bound a gradient's scratch.
+        if sums_positions:
+            for most in (ceil_div(sources, threads), 1024 // windows.taps, *([LANES] if frugal else [])):
+                narrow = share(sources, most, LANES)
+                blocks += [
+                    Block(1, narrow, share(targets, width, LANES)) for width in (512, *widths[: 3 * frugal])
+                ]
+        else:
+            for most in (ceil_div(targets, threads), 512, *widths[: 3 * frugal]):
+                blocks.append(Block(1, sources, share(targets, most, LANES)))
+    return list(dict.fromkeys(blocks))
+
+
+def _steps(site: Site, boxing: Boxing, workers: int) -> list[Step]:
+    def bytes_buffer(role: str, size: int, copies: int = 1) -> Buffer:
+        return site.new_buffer(role, TensorSpec.dense((size,), DType.UINT8), copies)
+
+    source, factor = (getattr(site, role) for role in site.problem.direction.roles[:2])
+    result, before, after = site.result, [], []
+    block_workers = min(workers, boxing.blocks)
+    if not boxing.sums_positions:
+        factor = bytes_buffer("filter_blocks", boxing.blocks * boxing.filter_bytes)
+        layout = FilterBlocks(operation=site.operation, boxing=boxing, w=site.w, blocks=factor)
+        before.append(Step.whole(layout, block_workers))
+    scratch_bytes = sum(boxing.scratch_sizes(residual=site.residual is not None))
+    scratch = bytes_buffer("box_scratch", scratch_bytes, workers)
+    if boxing.parts > 1:
+        result = bytes_buffer("part_totals", boxing.units * boxing.totals_bytes)
+        total = PartTotals(operation=site.operation, boxing=boxing, totals=result, w=site.w, scratch=scratch)
+        after.append(Step.whole(total, block_workers))
+    stage = (BoxedGemm if boxing.method.uses_blas else BoxedDot)(
+        operation=site.operation,
+        boxing=boxing,
+        source=source,
+        factor=factor,
+        result=result,
+        bias=site.bias,
+        residual=site.residual,
+        epilogue=site.epilogue,
+        scratch=scratch,
+    )
+    slice_length = max(1, boxing.units // (workers * _SLICES_PER_WORKER)) if workers > 1 else boxing.units
+    return [*before, Step((stage,), slice_length, workers), *after]

@@ -1,0 +1,213 @@
+"""How the CPU cuts a convolution into boxes of positions and blocks of channels, and lays each out in scratch.
+
+A box's part of the source is staged as a tile: fp32, padded with zeros, with the channels innermost.
+Its part of the target is a second tile. So the arithmetic knows of no border, type or memory order.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from graphconv.dtypes import DType
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, VECTOR_BYTES
+from graphconv.nodes.windows import Staging, Windows
+from graphconv.problems import ConvProblem, Direction
+from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import Shape
+
+# fp32 holds every sum of this many products of int8 exactly: 128 · 128 · 1024 = 2^24.
+EXACT_TERMS = 1024
+# Longer sums leave the BLAS in pieces, as its matrix-vector kernels may add them up in one chain.
+BLAS_TERMS = 8192
+# A direct weight gradient adds this many positions in fp32, before it adds them to a float64 total.
+DOT_POSITIONS = 256
+# The sums that the direct kernel keeps in registers. It fills the FMA pipelines, and divides 3×3 taps.
+DOT_SUMS = 9
+
+TOTAL_BYTES = 8
+PAIR_BYTES = 16
+
+
+class Method(StrEnum):
+    IM2COL = "im2col"  # copy every window into a row, then multiply
+    COL2IM = "col2im"  # multiply every staged pixel by every tap, then add up each window
+    CHANNELS = "channels"  # direct, with a group's target channels in a vector
+    GROUPS = "groups"  # direct, with one channel of neighbouring groups in a vector
+
+    @property
+    def uses_blas(self) -> bool:
+        return self in (Method.IM2COL, Method.COL2IM)
+
+
+class Block(NamedTuple):
+    """Counts of channels. Only a weight gradient takes less than all of a group's sources."""
+
+    groups: int
+    sources: int
+    targets: int
+
+
+class Pixel(NamedTuple):
+    """Bytes between a tile's groups, channels and pixels."""
+
+    group_step: int
+    channel_step: int
+    pitch: int
+
+
+class Scratch(NamedTuple):
+    """A figure in bytes for each region of a worker's scratch."""
+
+    positions: int
+    source: int
+    target: int
+    matrix: int  # im2col's rows, or col2im's products
+    bias: int
+    residual: int
+    gradient: int
+    totals: int
+
+
+@dataclass(frozen=True)
+class Boxing:
+    """Blocks are numbered with the targets fastest, and a piece of work is `box · blocks + block`."""
+
+    problem: ConvProblem
+    windows: Windows
+    method: Method
+    box: Shape  # positions along each of the windows' axes
+    block: Block
+    parts: int = 1  # into which a weight gradient's sum over the boxes is split
+
+    @property
+    def sums_positions(self) -> bool:
+        return self.problem.direction is Direction.BACKWARD_WEIGHTS
+
+    @property
+    def is_integer(self) -> bool:
+        return self.problem.sources[0].dtype is DType.INT8
+
+    @property
+    def box_counts(self) -> Shape:
+        return tuple(
+            ceil_div(axis.positions, size) for axis, size in zip(self.windows.axes, self.box, strict=True)
+        )
+
+    @property
+    def block_counts(self) -> Block:
+        whole = self.windows.groups, self.windows.source_channels, self.windows.target_channels
+        return Block(*map(ceil_div, whole, self.block))
+
+    @cached_property
+    def boxes(self) -> int:
+        return math.prod(self.box_counts)
+
+    @cached_property
+    def blocks(self) -> int:
+        return math.prod(self.block_counts)
+
+    @property
+    def units(self) -> int:
+        return self.blocks * (self.parts if self.sums_positions else self.boxes)
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.box)
+
+    @property
+    def terms(self) -> int:
+        """The values in a window, in one group."""
+        return self.windows.taps * self.block.sources
+
+    @cached_property
+    def stagings(self) -> tuple[Staging, ...]:
+        return tuple(axis.staging(size) for axis, size in zip(self.windows.axes, self.box, strict=True))
+
+    @cached_property
+    def source_pixels(self) -> int:
+        return math.prod(staging.size for staging in self.stagings)
+
+    @property
+    def target_pixels(self) -> int:
+        return self.positions * self.windows.phases
+
+    @cached_property
+    def source_pixel(self) -> Pixel:
+        return self._pixel(self.block.sources)
+
+    @cached_property
+    def target_pixel(self) -> Pixel:
+        """Also one term's row in a block of filters, or of their gradient."""
+        targets = self.block.targets
+        return self._pixel(targets if self.method is Method.GROUPS else round_up(targets, LANES))
+
+    def _pixel(self, channels: int) -> Pixel:
+        if self.method is Method.GROUPS:
+            channel_step = round_up(self.block.groups, LANES) * FLOAT_BYTES
+            return Pixel(FLOAT_BYTES, channel_step, _spread(channels * channel_step))
+        group_step = channels * FLOAT_BYTES
+        return Pixel(group_step, FLOAT_BYTES, _spread(self.block.groups * group_step))
+
+    @property
+    def has_matrix(self) -> bool:
+        """With a single tap, the source's tile is already the matrix that im2col would make."""
+        return self.method is Method.COL2IM or (self.method is Method.IM2COL and self.windows.taps > 1)
+
+    @cached_property
+    def matrix_pitch(self) -> int:
+        """A row is (group, tap, channel), and room for a last vector to overshoot."""
+        channels = self.block.targets if self.method is Method.COL2IM else self.block.sources
+        values = self.block.groups * self.windows.taps * channels
+        return _spread(round_up(values + LANES - 1, LANES) * FLOAT_BYTES)
+
+    @property
+    def filter_bytes(self) -> int:
+        """Of one block."""
+        if self.method is Method.COL2IM:
+            return self.block.sources * self.matrix_pitch
+        return self.terms * self.target_pixel.pitch
+
+    @property
+    def totals_bytes(self) -> int:
+        """Of one block of a weight gradient."""
+        return self.filter_bytes // FLOAT_BYTES * TOTAL_BYTES
+
+    @property
+    def blas_terms(self) -> int:
+        return EXACT_TERMS if self.is_integer else BLAS_TERMS
+
+    @cached_property
+    def uses_totals(self) -> bool:
+        """Whether sums are gathered in float64."""
+        if not self.method.uses_blas:
+            return self.sums_positions
+        if self.is_integer:
+            return True
+        if self.sums_positions:
+            return self.boxes > 1
+        return (self.block.sources if self.method is Method.COL2IM else self.terms) > BLAS_TERMS
+
+    def scratch_sizes(self, *, residual: bool = False) -> Scratch:
+        target = self.target_pixels * self.target_pixel.pitch
+        rows = self.source_pixels if self.method is Method.COL2IM else self.positions
+        matrix = rows * self.matrix_pitch if self.has_matrix else 0
+        gradient = self.filter_bytes if self.sums_positions else 0
+        product = gradient or (matrix if self.method is Method.COL2IM else target)
+        sizes = (
+            (1 + self.positions) * PAIR_BYTES,
+            self.source_pixels * self.source_pixel.pitch + VECTOR_BYTES,
+            target,
+            matrix,
+            self.target_pixel.pitch,
+            target if residual else 0,
+            gradient,
+            product // FLOAT_BYTES * TOTAL_BYTES if self.uses_totals and self.parts == 1 else 0,
+        )
+        return Scratch(*(round_up(size, CACHE_LINE) for size in sizes))
+
+
+def _spread(pitch: int) -> int:
+    """Rows a large power of two apart would crowd into a few sets of the first-level cache."""
+    return pitch if pitch % 256 else pitch + CACHE_LINE

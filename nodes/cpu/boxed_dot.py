@@ -1,0 +1,166 @@
+"""Direct convolution of boxes.
+
+One kernel serves every direction. It takes two tables of offsets into the source's tile, whose sums are the
+places it reads: one of the results, and one of the terms of each. A weight gradient swaps the two.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from graphconv.nodes.base import Memory, Span
+from graphconv.nodes.boxed_dot import BoxedDot
+from graphconv.nodes.boxing import DOT_POSITIONS, DOT_SUMS, PAIR_BYTES, Method
+from graphconv.nodes.cpu.box_tables import describe, job_at, phase_at
+from graphconv.nodes.cpu.boxes import close_box, listed_positions, open_box, regions_at
+from graphconv.nodes.cpu.compiling import kernel, primitive, routine
+from graphconv.nodes.cpu.conversions import FLOAT
+from graphconv.nodes.cpu.strips import address_of
+from graphconv.nodes.cpu.tables import FIELD, FIELD_BYTES, pair_at
+from graphconv.nodes.cpu.totals import add_sums, part_pieces, store_gradient, unit_totals
+from graphconv.nodes.cpu.transfers import clear, move
+from graphconv.nodes.cpu.vectors import (
+    FLOATS,
+    INTEGER,
+    emit_load,
+    emit_multiply_add,
+    emit_splat,
+    emit_store,
+    emit_switch,
+)
+
+
+def run(node: BoxedDot, memory: Memory, span: Span) -> None:
+    boxing, job = node.boxing, describe(node).address
+    broadcasts = int(boxing.method is Method.CHANNELS)
+    scratch = address_of(memory, node.scratch)
+    operands = (node.source, node.factor) if boxing.boxes else (None, None)
+    source, factor = (address_of(memory, buffer) for buffer in operands)
+    if not boxing.sums_positions:
+        result, bias, residual = (address_of(memory, b) for b in (node.result, node.bias, node.residual))
+        _convolve(job, broadcasts, source, factor, result, bias, residual, scratch, *span)
+        return
+    for unit in range(span.start, span.start + span.length):
+        pieces, totals = part_pieces(boxing, unit), unit_totals(node, memory, unit)
+        _sum_positions(job, broadcasts, source, factor, totals, scratch, pieces.start, pieces.stop)
+        store_gradient(node, memory, unit)
+
+
+def _emit_pair(builder: Any, table: Any, index: Any) -> tuple[Any, Any]:
+    address = builder.add(table, builder.mul(index, FIELD(PAIR_BYTES)))
+    second = builder.add(address, FIELD(FIELD_BYTES))
+    return emit_load(builder, address, FIELD), emit_load(builder, second, FIELD)
+
+
+@primitive(types.void, *[INTEGER] * 8)
+def _dot_some(
+    builder: Any,
+    results: Any,
+    last: Any,
+    terms: Any,
+    term_count: Any,
+    source: Any,
+    factors: Any,
+    target: Any,
+    broadcasts: Any,
+) -> None:
+    """One vector of each of the first DOT_SUMS results. Beyond `last`, that one is repeated."""
+    indices = [
+        builder.select(builder.icmp_signed("<", last, FIELD(index)), last, FIELD(index))
+        for index in range(DOT_SUMS)
+    ]
+    windows = [builder.add(source, _emit_pair(builder, results, index)[0]) for index in indices]
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in indices]
+
+    def add_terms(read: Any) -> None:
+        with cgutils.for_range(builder, term_count) as term:
+            in_window, in_factors = _emit_pair(builder, terms, term.index)
+            factor = emit_load(builder, builder.add(factors, in_factors))
+            for window, slot in zip(windows, sums, strict=True):
+                value = read(builder.add(window, in_window))
+                builder.store(emit_multiply_add(builder, value, factor, builder.load(slot)), slot)
+
+    cases = (
+        lambda: add_terms(lambda address: emit_load(builder, address)),
+        lambda: add_terms(lambda address: emit_splat(builder, emit_load(builder, address, FLOAT))),
+    )
+    emit_switch(builder, broadcasts, cases)
+    for index, slot in zip(indices, sums, strict=True):
+        emit_store(builder, builder.add(target, _emit_pair(builder, results, index)[1]), builder.load(slot))
+
+
+@routine(*[INTEGER] * 9)
+def _dot(
+    description: int,
+    broadcasts: int,
+    results: int,
+    result_count: int,
+    terms: int,
+    term_count: int,
+    source: int,
+    factors: int,
+    target: int,
+) -> None:
+    job = job_at(description, 0)
+    for index in range(job.vector_count):
+        vector = pair_at(job.vectors, index)
+        for first in range(0, result_count, DOT_SUMS):
+            _dot_some(
+                results + first * PAIR_BYTES,
+                result_count - 1 - first,
+                terms,
+                term_count,
+                source + vector.source,
+                factors + vector.other,
+                target + vector.other,
+                broadcasts,
+            )
+
+
+@kernel
+def _convolve(
+    description: int,
+    broadcasts: int,
+    source: int,
+    filters: int,
+    result: int,
+    bias: int,
+    residual: int,
+    scratch: int,
+    start: int,
+    count: int,
+) -> None:
+    job = job_at(description, 0)
+    regions = regions_at(job.scratch, 0)
+    tile, target = scratch + regions.source, scratch + regions.target
+    for piece in range(start, start + count):
+        open_box(description, source, scratch, piece)
+        positions, length = listed_positions(scratch, regions)
+        block = filters + piece % job.block_count * job.filter_bytes
+        if job.has_idle_phases:
+            clear(target, job.target_bytes)
+        for index in range(job.phase_count):
+            terms, term_count, shift = phase_at(job.phases, index)
+            _dot(description, broadcasts, positions, length, terms, term_count, tile, block, target + shift)
+        close_box(description, result, bias, residual, scratch, piece)
+
+
+@kernel
+def _sum_positions(
+    description: int, broadcasts: int, x: int, dy: int, totals: int, scratch: int, start: int, end: int
+) -> None:
+    job = job_at(description, 0)
+    regions = regions_at(job.scratch, 0)
+    tile, dy_tile, sums = scratch + regions.source, scratch + regions.target, scratch + regions.gradient
+    weights, weight_count, _ = phase_at(job.phases, 0)
+    clear(sums, job.filter_bytes)
+    clear(totals, 2 * job.filter_bytes)
+    for piece in range(start, end, job.block_count):
+        open_box(description, x, scratch, piece)
+        move(job.target, dy, dy_tile, piece)
+        positions, length = listed_positions(scratch, regions)
+        for first in range(0, length, DOT_POSITIONS):
+            some, count = positions + first * PAIR_BYTES, min(DOT_POSITIONS, length - first)
+            _dot(description, broadcasts, weights, weight_count, some, count, tile, dy_tile, sums)
+            add_sums(totals, sums, job.filter_bytes)
