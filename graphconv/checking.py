@@ -40,9 +40,9 @@ def check(schedule: Schedule, inputs: Mapping[str, NDArray[Any]]) -> list[CheckR
     with np.errstate(all="ignore"):  # users' data may hold anything
         for operation in program.operations:
             if isinstance(operation, Convolution):
-                x, w = values[operation.first], values[operation.second]
-                expected = reference.conv_forward(operation.problem, x, w)
-                records.append(_measure(schedule, choices[operation], x, w, expected))
+                sources = reference.sources_of(operation, values)
+                expected = reference.convolve(operation.problem, *sources)
+                records.append(_measure(schedule, choices[operation], *sources, expected))
                 result = reference.apply_epilogue(operation, expected, values)
             else:
                 result = reference.evaluate_operation(operation, values)
@@ -54,12 +54,12 @@ def check(schedule: Schedule, inputs: Mapping[str, NDArray[Any]]) -> list[CheckR
 
 
 def _measure(
-    schedule: Schedule, choice: Choice, x: NDArray[Any], w: NDArray[Any], expected: reference.Float64
+    schedule: Schedule, choice: Choice, first: NDArray[Any], second: NDArray[Any], expected: reference.Float64
 ) -> CheckRecord:
-    y = _run_bare(schedule, choice, x, w)
+    y = _run_bare(schedule, choice, first, second)
     # Where the reference itself is not finite there is nothing to be right about.
     defined = np.isfinite(expected)
-    norm = contract_norm(choice.operation.problem, x, w, expected) if defined.all() else None
+    norm = contract_norm(choice.operation.problem, first, second, expected) if defined.all() else None
     measured = measure_error(y[defined], expected[defined], norm)
     return CheckRecord(
         operation=choice.operation.name,
@@ -73,16 +73,17 @@ def _measure(
     )
 
 
-def _run_bare(schedule: Schedule, choice: Choice, x: NDArray[Any], w: NDArray[Any]) -> NDArray[Any]:
+def _run_bare(schedule: Schedule, choice: Choice, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     """The chosen variant, in the same slices, without its epilogue."""
     from graphconv.planning.planner import assemble
 
     problem = choice.operation.problem
-    bare = Convolution("conv", problem, Value("x", problem.x), Value("w", problem.w), Value("y", problem.y))
+    sources = Value("first", problem.sources[0]), Value("second", problem.sources[1])
+    bare = Convolution("conv", problem, *sources, Value("y", problem.result))
     program = Program((bare.first, bare.second), (), (bare,), {"y": bare.result})
     estimate = replace(choice.estimate, keeps_filters=False)
     alone = assemble(program, schedule.device, [replace(choice, operation=bare, estimate=estimate)])
     signature = Signature(alone)
     executor = make_executor(alone, signature, shares_workspace=False)
-    y: NDArray[Any] = executor.run(signature.bind({"x": x, "w": w}, None, None), None)["y"]
+    y: NDArray[Any] = executor.run(signature.bind({"first": first, "second": second}, None, None), None)["y"]
     return y

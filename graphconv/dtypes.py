@@ -29,6 +29,10 @@ class DType(StrEnum):
     def itemsize(self) -> int:
         return _ITEMSIZE[self]
 
+    @property
+    def is_integer(self) -> bool:
+        return self not in FLOAT_DTYPES
+
 
 _ITEMSIZE = {
     DType.FLOAT32: 4,
@@ -39,10 +43,18 @@ _ITEMSIZE = {
     DType.UINT8: 1,
 }
 
-# The types a user's tensor may have. The rest serve intermediates.
-TENSOR_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+FLOAT_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 
-DEFAULT_TOLERANCE = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 4e-3}
+# The types a user's tensor may have. A result may also be int32; uint8 serves intermediates.
+TENSOR_DTYPES = (*FLOAT_DTYPES, DType.INT8)
+
+DEFAULT_TOLERANCE = {
+    DType.FLOAT32: 1e-5,
+    DType.FLOAT16: 1e-3,
+    DType.BFLOAT16: 4e-3,
+    DType.INT8: 0.0,
+    DType.INT32: 0.0,
+}
 
 # Relative L2 error of rounding normally distributed values to the type.
 ROUNDING_ERROR = {
@@ -66,3 +78,7 @@ def parse_dtype(dtype: Any, what: str) -> DType:
             'convert with .astype("float32"), or .float() in PyTorch'
         )
     return DType(name)
+
+
+def parse_result_dtype(dtype: Any, what: str) -> DType:
+    return DType.INT32 if dtype_name(dtype) == DType.INT32 else parse_dtype(dtype, what)

@@ -1,14 +1,15 @@
 """One-call functions. Each builds a graph of one operation, and keeps its plan for the next call."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from graphconv.activations import ActivationLike
 from graphconv.algorithms import AlgorithmLike
 from graphconv.dtypes import parse_dtype
 from graphconv.errors import InvalidTypeError
 from graphconv.graph import Graph
+from graphconv.layouts import is_channels_last, parse_layout, unless_channels_first
 from graphconv.planning.options import PlanOptions
 from graphconv.plans import Plan, schedule_graph
 from graphconv.problems import PaddingLike, PerAxis
@@ -17,28 +18,23 @@ from graphconv.runtime.discovery import resolve_device
 from graphconv.tensors import Shape, TensorSpec
 
 _CACHED_PLANS = 128
-
-
-class _Operand(NamedTuple):
-    name: str
-    shape: Shape
-    dtype: str
-    strides: Shape
+_PLAN_OPTIONS = ("algorithm", "tolerance", "workspace_limit", "constant_limit", "fuse")
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class _Settings:
-    """Keyword arguments as a cache key. They are compared by type too: padding=True must not pass for 1."""
+    """A call's keywords as a cache key. They are compared by type too: padding=True must not pass for 1."""
 
-    def __init__(self, **values: Any) -> None:
-        self.values = values
-        self._key = tuple(map(_frozen, values.values()))
+    def __init__(self, function: str, values: dict[str, Any]) -> None:
+        self.function, self.values = function, values
+        self._key = function, _frozen_items(values.values())
 
     def __hash__(self) -> int:
         try:
             return hash(self._key)
         except TypeError as error:
             raise InvalidTypeError(
-                f"conv: options must be numbers, text or sequences of them ({error})"
+                f"{self.function}: options must be numbers, text or sequences of them ({error})"
             ) from None
 
     def __eq__(self, other: object) -> bool:
@@ -53,9 +49,11 @@ def conv(
     stride: PerAxis = 1,
     padding: PaddingLike = 0,
     dilation: PerAxis = 1,
-    groups: int = 1,
+    groups: int | None = None,
     activation: ActivationLike = None,
     out_dtype: Any = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
     device: str | None = None,
     algorithm: AlgorithmLike = "auto",
     tolerance: float | None = None,
@@ -67,64 +65,185 @@ def conv(
     stream: Any = None,
     workspace: Any = None,
 ) -> Any:
-    """Convolve as `torch.nn.functional.conv1d` to `conv3d` do. The result is of the input's kind and memory order.
+    """Convolve as `torch.nn.functional.conv1d` to `conv3d` do, in the input's kind and memory order.
 
     The weights may change between calls, so every call transforms them. For fixed weights, build a Graph
-    with `g.constant`. The options are those of `graphconv.plan`; `device` defaults to the input's.
+    with `g.constant`. The arguments are those of `Graph.conv`, and the options those of `graphconv.plan`;
+    `device` defaults to the input's.
     """
-    arrays = {"input": input, "weight": weight} | ({} if bias is None else {"bias": bias})
-    views = _views(arrays)
-    if len(views["input"].shape) + 1 == len(views["weight"].shape) > 2:
-        arrays["input"] = input[None]
-        views = _views(arrays)
-    is_batched = arrays["input"] is input
-    plan = _conv_plan(
-        tuple(_Operand(name, tuple(view.shape), view.dtype, view.strides) for name, view in views.items()),
-        _Settings(
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            groups=groups,
-            activation=activation,
-            out_dtype=out_dtype,
-        ),
-        _Settings(device=device_label(views["input"].device) if device is None else device, threads=threads),
-        _Settings(
-            algorithm=algorithm,
-            tolerance=tolerance,
-            workspace_limit=workspace_limit,
-            constant_limit=constant_limit,
-            fuse=fuse,
-        ),
+    return _call(
+        "conv", _with_bias(input, weight, bias), device, out, stream, workspace,
+        activation=activation, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
+        constant_limit=constant_limit, fuse=fuse,
+    )  # fmt: skip
+
+
+def conv_transpose(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int | None = None,
+    activation: ActivationLike = None,
+    out_dtype: Any = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    device: str | None = None,
+    algorithm: AlgorithmLike = "auto",
+    tolerance: float | None = None,
+    workspace_limit: int | str | None = None,
+    constant_limit: int | str | None = None,
+    fuse: bool = True,
+    threads: int | None = None,
+    out: Any = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Any:
+    """As `torch.nn.functional.conv_transpose1d` to `3d`. See `Graph.conv_transpose`, and `conv`."""
+    return _call(
+        "conv_transpose", _with_bias(input, weight, bias), device, out, stream, workspace,
+        activation=activation, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        output_padding=output_padding, out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
+        constant_limit=constant_limit, fuse=fuse,
+    )  # fmt: skip
+
+
+def conv_backward_data(
+    dy: Any,
+    weight: Any,
+    input_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
+    groups: int | None = None,
+    out_dtype: Any = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    device: str | None = None,
+    algorithm: AlgorithmLike = "auto",
+    tolerance: float | None = None,
+    workspace_limit: int | str | None = None,
+    constant_limit: int | str | None = None,
+    fuse: bool = True,
+    threads: int | None = None,
+    out: Any = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Any:
+    """The gradient of `conv` with respect to its input, in dy's memory order."""
+    return _call(
+        "conv_backward_data", {"dy": dy, "weight": weight}, device, out, stream, workspace,
+        input_shape=input_shape, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
+        constant_limit=constant_limit, fuse=fuse,
+    )  # fmt: skip
+
+
+def conv_backward_weights(
+    input: Any,
+    dy: Any,
+    weight_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
+    groups: int | None = None,
+    out_dtype: Any = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    device: str | None = None,
+    algorithm: AlgorithmLike = "auto",
+    tolerance: float | None = None,
+    workspace_limit: int | str | None = None,
+    constant_limit: int | str | None = None,
+    fuse: bool = True,
+    threads: int | None = None,
+    out: Any = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Any:
+    """The gradient of `conv` with respect to its weight, in the input's memory order."""
+    return _call(
+        "conv_backward_weights", {"input": input, "dy": dy}, device, out, stream, workspace,
+        weight_shape=weight_shape, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
+        constant_limit=constant_limit, fuse=fuse,
+    )  # fmt: skip
+
+
+def _with_bias(input: Any, weight: Any, bias: Any) -> dict[str, Any]:
+    return {"input": input, "weight": weight} | ({} if bias is None else {"bias": bias})
+
+
+def _call(
+    function: str,
+    arrays: dict[str, Any],
+    device: str | None,
+    out: Any,
+    stream: Any,
+    workspace: Any,
+    **settings: Any,
+) -> Any:
+    """`arrays` go by the names of the Graph method's arguments."""
+    views = _views(function, arrays)
+    is_batched = not (
+        len(views[0].shape) + 1 == len(views[1].shape) > 2
+        and function in ("conv", "conv_transpose")
+        and settings["layout"] is None
+        and "G" not in str(settings["weight_layout"]).upper()
     )
+    if not is_batched:
+        arrays["input"] = arrays["input"][None]
+        views = _views(function, arrays)
+    settings["device"] = device_label(views[0].device) if device is None else device
+    operands = [
+        (name, view.shape, view.dtype, view.strides) for name, view in zip(arrays, views, strict=True)
+    ]
+    plan = _conv_plan(tuple(operands), _Settings(function, settings))
     if out is None:
         result = plan.run(arrays, stream=stream, workspace=workspace)["result"]
         return result if is_batched else result[0]
-    kind_of(out, "conv: out")
+    kind_of(out, f"{function}: out")
     plan.run(arrays, out={"result": out if is_batched else out[None]}, stream=stream, workspace=workspace)
     return out
 
 
-def _views(arrays: dict[str, Any]) -> dict[str, View]:
-    return {name: kind_of(array, f"conv: {name}").view(array) for name, array in arrays.items()}
+def _views(function: str, arrays: dict[str, Any]) -> list[View]:
+    return [kind_of(array, f"{function}: {name}").view(array) for name, array in arrays.items()]
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
-def _conv_plan(
-    operands: tuple[_Operand, ...], geometry: _Settings, place: _Settings, options: _Settings
-) -> Plan:
+def _conv_plan(operands: tuple[tuple[str, Shape, str, Shape], ...], settings: _Settings) -> Plan:
+    function, arguments = settings.function, dict(settings.values)
+    place = arguments.pop("device"), arguments.pop("threads")
+    options = {option: arguments.pop(option) for option in _PLAN_OPTIONS}
     graph = Graph()
-    values = []
     for name, shape, dtype, strides in operands:
-        spec = TensorSpec(shape, parse_dtype(dtype, f"conv: {name}"), strides)
-        values.append(graph.input(name, shape, spec.dtype, channels_last=spec.channels_last))
-    graph.output("result", graph.conv(*values, **geometry.values))
-    device = resolve_device(**place.values, operation="conv")
-    schedule = schedule_graph(graph, device, PlanOptions.parse("conv", **options.values))
+        spec = TensorSpec(tuple(shape), parse_dtype(dtype, f"{function}: {name}"), strides)
+        keyword = "weight_layout" if name == "weight" else "layout"
+        layout = parse_layout(arguments[keyword], f"{function}: {keyword}", of_weights=name == "weight")
+        channels_last = unless_channels_first(layout) is None and is_channels_last(spec)
+        arguments[name] = graph.input(name, spec.shape, spec.dtype, channels_last=channels_last)
+    graph.output("result", getattr(graph, function)(**arguments))
+    schedule = schedule_graph(graph, resolve_device(*place, function), PlanOptions.parse(function, **options))
     return Plan(schedule, shares_workspace=True)
 
 
+def _frozen_items(values: Iterable[object]) -> tuple[object, ...]:
+    return tuple([(type(value), value if type(value) in _SCALARS else _frozen(value)) for value in values])
+
+
 def _frozen(value: object) -> object:
-    if isinstance(value, Iterable) and not isinstance(value, str | type):
-        return type(value), tuple(map(_frozen, value))
-    return type(value), value
+    return (
+        _frozen_items(value) if isinstance(value, Iterable) and not isinstance(value, str | type) else value
+    )

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphconv import reports
 from graphconv.accuracy import parse_tolerance
 from graphconv.activations import ActivationLike, Epilogue, parse_activation
 from graphconv.algorithms import AlgorithmLike, parse_algorithm
+from graphconv.convolutions import check_call, check_epilogue, with_layouts
 from graphconv.dtypes import DType, parse_dtype
 from graphconv.errors import InvalidTypeError, InvalidValueError
+from graphconv.layouts import is_channels_last
 from graphconv.names import UniqueNames
 from graphconv.operations import Constant, Convolution, Elementwise, Operation, Program, Value
-from graphconv.problems import PaddingLike, PerAxis, forward_problem
+from graphconv.problems import PaddingLike, PerAxis
 from graphconv.runtime.arrays import kind_of
 from graphconv.tensors import TensorSpec, parse_shape
 
@@ -56,6 +59,10 @@ class Graph:
             return self._register(Constant(self._claim(name), spec))
         source = kind_of(array, what).to_numpy(array)
         stored = parse_dtype(source.dtype if dtype is None else dtype, what)
+        if stored.is_integer and not _holds_int8(source):
+            raise InvalidValueError(
+                f"{what}: int8 cannot hold its values: round and clip them to [-128, 127]"
+            )
         spec = TensorSpec.dense(parse_shape(source.shape, what), stored)
         data = np.array(source, stored.numpy, order="C")
         data.flags.writeable = False
@@ -78,49 +85,110 @@ class Graph:
         stride: PerAxis = 1,
         padding: PaddingLike = 0,
         dilation: PerAxis = 1,
-        groups: int = 1,
+        groups: int | None = None,
         activation: ActivationLike = None,
         out_dtype: Any = None,
+        layout: str | None = None,
+        weight_layout: str | None = None,
         algorithm: AlgorithmLike | None = None,
         tolerance: float | None = None,
         name: str | None = None,
     ) -> Value:
-        """Cross-correlation, as in PyTorch. `algorithm` and `tolerance` override the plan's."""
-        what = _label("conv", name)
-        self._check_values(what, input=input, weight=weight)
-        problem = forward_problem(
-            input.spec,
-            weight.spec,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            groups=groups,
-            out_dtype=None if out_dtype is None else parse_dtype(out_dtype, f"{what}: out_dtype"),
-            operation=what,
-        )
-        if bias is not None:
-            self._check_values(what, bias=bias)
-            if bias.shape != weight.shape[:1]:
-                raise InvalidValueError(
-                    f"{what}: the bias has shape {bias.shape}, and needs one value for each "
-                    f"output channel: {weight.shape[:1]}"
-                )
-        epilogue = Epilogue(after_bias=parse_activation(activation, what))
-        patterns = None if algorithm is None else parse_algorithm(algorithm, what)
-        tolerance = parse_tolerance(tolerance, what)
-        result = self._result("conv", name, problem.y)
-        self._operations.append(
-            Convolution(
-                result.name, problem, input, weight, result, bias,
-                epilogue=epilogue, algorithm=patterns, tolerance=tolerance,
-            )
+        """Cross-correlation, as in PyTorch. `algorithm` and `tolerance` override the plan's.
+
+        `layout` names the axes of the input and the result, and `weight_layout` those of the weight.
+        `groups` defaults to the size of a G axis, or else to 1.
+        """
+        return self._convolve(
+            "conv", {"input": input, "weight": weight}, name, algorithm, tolerance,
+            bias=bias, activation=activation,
+            stride=stride, padding=padding, dilation=dilation, groups=groups,
+            out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
         )  # fmt: skip
-        return result
+
+    def conv_transpose(
+        self,
+        input: Value,
+        weight: Value,
+        bias: Value | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: PaddingLike = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int | None = None,
+        activation: ActivationLike = None,
+        out_dtype: Any = None,
+        layout: str | None = None,
+        weight_layout: str | None = None,
+        algorithm: AlgorithmLike | None = None,
+        tolerance: float | None = None,
+        name: str | None = None,
+    ) -> Value:
+        """As in PyTorch: the weight is (input channels, output channels / groups, filter...).
+
+        `weight_layout` calls those two axes N and C. `padding="same"` multiplies the size by the stride.
+        """
+        return self._convolve(
+            "conv_transpose", {"input": input, "weight": weight}, name, algorithm, tolerance,
+            bias=bias, activation=activation,
+            stride=stride, padding=padding, output_padding=output_padding, dilation=dilation, groups=groups,
+            out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        )  # fmt: skip
+
+    def conv_backward_data(
+        self,
+        dy: Value,
+        weight: Value,
+        input_shape: Sequence[int],
+        *,
+        stride: PerAxis = 1,
+        padding: PaddingLike = 0,
+        dilation: PerAxis = 1,
+        groups: int | None = None,
+        out_dtype: Any = None,
+        layout: str | None = None,
+        weight_layout: str | None = None,
+        algorithm: AlgorithmLike | None = None,
+        tolerance: float | None = None,
+        name: str | None = None,
+    ) -> Value:
+        """The gradient of `conv` with respect to its input. The keywords are the forward call's."""
+        return self._convolve(
+            "conv_backward_data", {"dy": dy, "weight": weight}, name, algorithm, tolerance, input_shape,
+            stride=stride, padding=padding, dilation=dilation, groups=groups,
+            out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        )  # fmt: skip
+
+    def conv_backward_weights(
+        self,
+        input: Value,
+        dy: Value,
+        weight_shape: Sequence[int],
+        *,
+        stride: PerAxis = 1,
+        padding: PaddingLike = 0,
+        dilation: PerAxis = 1,
+        groups: int | None = None,
+        out_dtype: Any = None,
+        layout: str | None = None,
+        weight_layout: str | None = None,
+        algorithm: AlgorithmLike | None = None,
+        tolerance: float | None = None,
+        name: str | None = None,
+    ) -> Value:
+        """The gradient of `conv` with respect to its weight. The keywords are the forward call's."""
+        return self._convolve(
+            "conv_backward_weights", {"input": input, "dy": dy}, name, algorithm, tolerance, weight_shape,
+            stride=stride, padding=padding, dilation=dilation, groups=groups,
+            out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
+        )  # fmt: skip
 
     def add(self, input: Value, other: Value, *, name: str | None = None) -> Value:
         """The sum, with broadcasting. Operands of different types give float32."""
         what = _label("add", name)
         self._check_values(what, input=input, other=other)
+        _check_floats(what, input, other)
         try:
             shape = np.broadcast_shapes(input.shape, other.shape)
         except ValueError:
@@ -130,7 +198,7 @@ class Graph:
             ) from None
         dtype = input.dtype if input.dtype == other.dtype else DType.FLOAT32
         leader = other if other.shape == shape != input.shape else input
-        spec = TensorSpec.activations(shape, dtype, channels_last=leader.spec.channels_last)
+        spec = TensorSpec.activations(shape, dtype, channels_last=is_channels_last(leader.spec))
         result = self._result("add", name, spec)
         self._operations.append(Elementwise(result.name, (input, other), result))
         return result
@@ -155,9 +223,40 @@ class Graph:
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return reports.graph_mimebundle(snapshot(self))
 
+    def _convolve(
+        self,
+        kind: str,
+        sources: dict[str, Value],
+        name: str | None,
+        algorithm: AlgorithmLike | None,
+        tolerance: float | None,
+        result_shape: Sequence[int] | None = None,
+        bias: Value | None = None,
+        activation: ActivationLike = None,
+        **arguments: Any,
+    ) -> Value:
+        what = _label(kind, name)
+        self._check_values(what, **sources)
+        if bias is not None:
+            self._check_values(what, bias=bias)
+        first, second = sources.values()
+        call = check_call(kind, (first.spec, second.spec), result_shape, what, **arguments)
+        epilogue = Epilogue(after_bias=parse_activation(activation, what))
+        check_epilogue(call.problem, bias, bool(epilogue.after_bias), what)
+        patterns = None if algorithm is None else parse_algorithm(algorithm, what)
+        tolerance = parse_tolerance(tolerance, what)
+        result = self._result(kind, name, call.result)
+        conv = Convolution(
+            result.name, call.problem, first, second, result, bias,
+            epilogue=epilogue, algorithm=patterns, tolerance=tolerance, kind=kind,
+        )  # fmt: skip
+        self._operations += with_layouts(conv, call, self._names)
+        return result
+
     def _activate(self, input: Value, activation: tuple[Any, ...], name: str | None) -> Value:
         what = _label(activation[0], name)
         self._check_values(what, input=input)
+        _check_floats(what, input)
         parsed = parse_activation(activation, what)
         result = self._result(activation[0], name, input.spec)
         self._operations.append(Elementwise(result.name, (input,), result, parsed))
@@ -195,6 +294,20 @@ def snapshot(graph: Graph) -> Program:
 
 def _label(kind: str, name: str | None) -> str:
     return kind if name is None else f"{kind} {name!r}"
+
+
+def _check_floats(what: str, *values: Value) -> None:
+    for value in values:
+        if value.dtype.is_integer:
+            raise InvalidTypeError(
+                f"{what}: {value.name!r} is {value.dtype}, and only convolutions take integers: "
+                "make it an output, and do the arithmetic outside the graph"
+            )
+
+
+def _holds_int8(array: NDArray[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype == np.int8 or np.array_equal(array.astype(np.int8), array)
 
 
 def _check_name(name: object) -> None:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from graphconv.activations import IDENTITY, Activation, Epilogue
 from graphconv.dtypes import DType
+from graphconv.layouts import Layout
 from graphconv.problems import ConvProblem
 from graphconv.tensors import Shape, TensorSpec
 
@@ -48,10 +49,9 @@ class Convolution:
     algorithm: tuple[str, ...] | None = None  # None leaves it to the plan, like tolerance
     tolerance: float | None = None
     fused: tuple[str, ...] = ()  # the operations that the epilogue took over
-
-    @property
-    def kind(self) -> str:
-        return "conv"
+    kind: str = "conv"  # the Graph method that made it
+    # How the problem sees the sources and the result; the residual is seen as the result is.
+    layouts: tuple[Layout | None, ...] = (None, None, None)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -77,7 +77,31 @@ class Elementwise:
         return self.activation.kind.value if self.activation else "copy"
 
 
-Operation = Convolution | Elementwise
+@dataclass(frozen=True, eq=False)
+class Rearrangement:
+    """A copy from a layout to channels-first axes, or back."""
+
+    name: str
+    source: Value
+    result: Value
+    layout: Layout
+    to_channels_first: bool
+    fused: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return "rearrange"
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    @property
+    def groups(self) -> int:
+        return self.layout.groups((self.source if self.to_channels_first else self.result).shape) or 1
+
+
+Operation = Convolution | Elementwise | Rearrangement
 
 
 @dataclass(frozen=True)

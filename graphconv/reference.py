@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.activations import Activation, ActivationKind
-from graphconv.operations import Convolution, Operation, Program, Value
-from graphconv.problems import ConvProblem
+from graphconv.dtypes import DType
+from graphconv.layouts import Layout
+from graphconv.operations import Convolution, Operation, Program, Rearrangement, Value
+from graphconv.problems import ConvProblem, Direction
 
 Float64 = NDArray[np.float64]
 _Index = tuple[Any, ...]
@@ -44,6 +46,33 @@ def conv_backward_weights(problem: ConvProblem, x: NDArray[Any], dy: NDArray[Any
     return np.moveaxis(dw, (-3, -2, -1), (0, 1, 2)).reshape(problem.w.shape)
 
 
+_DIRECTIONS = {
+    Direction.FORWARD: conv_forward,
+    Direction.BACKWARD_DATA: conv_backward_data,
+    Direction.BACKWARD_WEIGHTS: conv_backward_weights,
+}
+
+
+def sums(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Float64:
+    """The problem's own direction, from its two sources, whatever the result's type."""
+    return _DIRECTIONS[problem.direction](problem, first, second)
+
+
+def convolve(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Float64:
+    """The sums, which for integers are exact, wrapped to int32 and then saturated to the result's type."""
+    result = sums(problem, first, second)
+    if not problem.is_integer:
+        return result
+    wrapped = result.astype(np.int64).astype(np.int32).astype(np.float64)
+    return np.clip(wrapped, -128, 127) if problem.result.dtype is DType.INT8 else wrapped
+
+
+def sources_of(conv: Convolution, values: Mapping[Value, NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Both with channels-first axes, as the problem has them."""
+    first, second, _ = conv.layouts
+    return _channels_first(values[conv.first], first), _channels_first(values[conv.second], second)
+
+
 def activate(activation: Activation, x: Float64) -> Float64:
     match activation.kind:
         case ActivationKind.IDENTITY:
@@ -59,9 +88,12 @@ def activate(activation: Activation, x: Float64) -> Float64:
 
 
 def apply_epilogue(conv: Convolution, y: Float64, values: Mapping[Value, NDArray[Any]]) -> Float64:
+    """From the channels-first sums to the operation's result, in its layout."""
     if conv.bias is not None:
         y = y + values[conv.bias].astype(np.float64).reshape(-1, *(1,) * conv.problem.rank)
     y = activate(conv.epilogue.after_bias, y)
+    if (layout := conv.layouts[2]) is not None:
+        y = layout.from_channels_first(y, conv.problem.groups)
     if conv.residual is not None:
         y = y + values[conv.residual].astype(np.float64)
     return activate(conv.epilogue.after_residual, y)
@@ -69,8 +101,13 @@ def apply_epilogue(conv: Convolution, y: Float64, values: Mapping[Value, NDArray
 
 def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]]) -> Float64:
     if isinstance(operation, Convolution):
-        y = conv_forward(operation.problem, values[operation.first], values[operation.second])
+        y = convolve(operation.problem, *sources_of(operation, values))
         return apply_epilogue(operation, y, values)
+    if isinstance(operation, Rearrangement):
+        source = values[operation.source].astype(np.float64)
+        if operation.to_channels_first:
+            return operation.layout.to_channels_first(source)
+        return operation.layout.from_channels_first(source, operation.groups)
     first, *others = (values[operand].astype(np.float64) for operand in operation.operands)
     return activate(operation.activation, sum(others, first))
 
@@ -88,6 +125,10 @@ def evaluate(program: Program, inputs: Mapping[str, NDArray[Any]]) -> dict[str, 
     return {name: values[value].astype(np.float64) for name, value in program.outputs.items()}
 
 
+def _channels_first(array: NDArray[Any], layout: Layout | None) -> NDArray[Any]:
+    return array if layout is None else layout.to_channels_first(array)
+
+
 def _grouped(problem: ConvProblem, tensor: NDArray[Any]) -> Float64:
     """(N, channels, space...) as (N, G, channels/G, space...)."""
     batch, channels, *space = tensor.shape
@@ -95,7 +136,8 @@ def _grouped(problem: ConvProblem, tensor: NDArray[Any]) -> Float64:
 
 
 def _padded(problem: ConvProblem, x: NDArray[Any]) -> Float64:
-    return np.pad(_grouped(problem, x), ((0, 0),) * 3 + problem.padding)
+    padding = tuple((before, max(after, 0)) for before, after in problem.padding)
+    return np.pad(_grouped(problem, x), ((0, 0),) * 3 + padding)
 
 
 def _grouped_filters(problem: ConvProblem, w: NDArray[Any]) -> Float64:

@@ -7,6 +7,7 @@ from graphconv import reference
 from graphconv.accuracy import contract_norm, measure_error
 from graphconv.dtypes import DType
 from graphconv.graph import snapshot
+from graphconv.problems import Direction, forward_problem
 from graphconv.tensors import TensorSpec
 
 # The accuracy classes: the tensors' type, and the tolerance.
@@ -27,6 +28,15 @@ _POISON = 0xFF  # all ones is a NaN in every float type
 def normal(shape, dtype="float32", *, scale=1.0, seed=0, channels_last=False):
     values = np.random.default_rng([seed, *shape]).standard_normal(shape) * scale
     return laid_out(values.astype(DType(dtype).numpy), channels_last)
+
+
+def seeded(shape, dtype, *, scale=1.0, seed=0, channels_last=False):
+    """Normal floats, or int8 drawn evenly from its range times `scale`."""
+    if dtype != "int8":
+        return normal(shape, dtype, scale=scale, seed=seed, channels_last=channels_last)
+    bound = min(max(round(128 * scale), 1), 128)
+    values = np.random.default_rng([seed, *shape]).integers(-bound, min(bound + 1, 128), shape, np.int8)
+    return laid_out(values, channels_last)
 
 
 def laid_out(array, channels_last):
@@ -98,6 +108,41 @@ def conv_error(x, w, device, *, geometry=None, **plan_options):
     expected = reference.conv_forward(problem, x, w)
     assert y.shape == expected.shape
     return measure_error(y, expected, contract_norm(problem, x, w, expected)), plan._schedule.choices[0]
+
+
+def problem_error(
+    direction, x_shape, w_shape, dtype, device, *, channels_last, geometry,
+    out_dtype=None, scales=(1, 1), constant_weights=True, **plan_options,
+):  # fmt: skip
+    """Run one bare convolution in any direction, poisoned. Returns its measured error, and the plan's choice.
+
+    `geometry` holds the forward convolution's keywords, and `scales` the sizes of the two sources.
+    The direction "transpose" is conv_transpose, with `x_shape` as its input.
+    """
+    if direction == "transpose":
+        method, shapes, result_shape = "conv_transpose", {"y": x_shape, "w": w_shape}, ()
+    else:
+        x, w = (TensorSpec.dense(shape, DType(dtype)) for shape in (x_shape, w_shape))
+        every = {"x": x_shape, "w": w_shape, "y": forward_problem(x, w, **geometry).y.shape}
+        first, second, result = Direction(direction).roles
+        shapes = {first: every[first], second: every[second]}
+        method, result_shape = ("conv", ()) if result == "y" else (f"conv_{direction}", (every[result],))
+    graph, arrays, inputs, values = gcv.Graph(), [], {}, []
+    for seed, ((role, shape), scale) in enumerate(zip(shapes.items(), scales, strict=True)):
+        arrays.append(seeded(shape, dtype, scale=scale, seed=seed, channels_last=channels_last))
+        if role == "w" and constant_weights:
+            values.append(graph.constant(role, arrays[-1]))
+        else:
+            values.append(graph.input(role, shape, dtype, channels_last=channels_last))
+            inputs[role] = arrays[-1]
+    graph.output("result", getattr(graph, method)(*values, *result_shape, out_dtype=out_dtype, **geometry))
+    plan = gcv.plan(graph, device=device, **plan_options)
+    result = run_poisoned(plan, inputs, device)["result"]
+    (choice,) = plan._schedule.choices
+    problem = choice.operation.problem
+    expected = reference.convolve(problem, *arrays)
+    assert result.shape == expected.shape
+    return measure_error(result, expected, contract_norm(problem, *arrays, expected)), choice
 
 
 def assert_within(error, tolerance):

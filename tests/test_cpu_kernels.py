@@ -9,7 +9,7 @@ import pytest
 
 import graphconv as gcv
 from graphconv.accuracy import SAFETY_FACTOR, measure_error
-from graphconv.dtypes import TENSOR_DTYPES, DType
+from graphconv.dtypes import FLOAT_DTYPES, DType
 from graphconv.nodes.cpu import winograd_filter, winograd_input, winograd_output
 from graphconv.nodes.cpu.blocks import Block, convert
 from graphconv.nodes.cpu.vectors import TYPE_CODES
@@ -193,7 +193,7 @@ def test_scales_are_per_sample_and_ignore_what_is_not_finite(domain):
 
 
 def test_types_orders_and_tiles_share_one_compile():
-    for dtype in TENSOR_DTYPES:
+    for dtype in FLOAT_DTYPES:
         for x_shape, w_shape in [((1, 4, 9), (4, 4, 5)), ((1, 8, 5, 5, 5), (3, 8, 3, 3, 3))]:
             x, w = normal(x_shape).astype(dtype.numpy), normal(w_shape).astype(dtype.numpy)
             x.flags.writeable = dtype is DType.FLOAT32

@@ -49,8 +49,13 @@ class Request:
         constant_filter: bool,
         budget: int | None,
     ) -> "Request":
-        task = Task(conv.problem, conv.residual.spec if conv.residual else None, device)
+        residual = conv.residual.spec if conv.residual else None
+        if residual is not None and (layout := conv.layouts[2]) is not None:
+            residual = layout.view(residual)
+        task = Task(conv.problem, residual, device)
         tolerance = conv.tolerance or options.tolerance or conv.problem.default_tolerance
+        if conv.problem.is_integer:  # exact, whatever the graph's other convolutions are allowed
+            tolerance = 0.0
         return cls(task, conv.algorithm or options.algorithm, tolerance, constant_filter, budget)
 
     @property
@@ -136,7 +141,7 @@ def choose(conv: Convolution, request: Request) -> Choice:
     _check_algorithm_is_known(conv, request)
     options = _options(request, request.constant_filter)
     if not options:
-        raise InvalidValueError(f"conv {conv.name!r}: {_why_nothing_fits(request)}")
+        raise InvalidValueError(f"{conv.kind} {conv.name!r}: {_why_nothing_fits(request)}")
     return Choice(conv, request, min(options, key=request.cost))
 
 
@@ -155,7 +160,7 @@ def shrink_constants(choices: Sequence[Choice], saving: float) -> list[Choice]:
 
 
 def _best_trade(choice: Choice, saving: float) -> tuple[float, Estimate] | None:
-    """The option that saves constant bytes most cheaply, and its price. Bytes beyond `saving` earn nothing."""
+    """The option that saves constant bytes most cheaply, and its price. Those past `saving` earn nothing."""
     request, current = choice.request, choice.estimate
     if not request.constant_filter:
         return None
@@ -186,8 +191,8 @@ def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
     for pattern in request.algorithm:
         if pattern != "auto" and pattern.removeprefix("-").split("_")[0] not in solvers:
             raise InvalidValueError(
-                f"conv {conv.name!r}: algorithm {pattern!r} is unknown: use 'auto', or a name that starts with "
-                f"{' or '.join(sorted(solvers))}; plan.explain() lists them"
+                f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: use 'auto', or a name that "
+                f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
             )
 
 
@@ -205,8 +210,9 @@ def _why_nothing_fits(request: Request) -> str:
     best = min(selected, key=errors.__getitem__)
     alternative = f", or algorithm={min(fitting, key=errors.__getitem__)!r}" if fitting else ""
     return (
-        f"no variant allowed keeps tolerance={request.tolerance:g}: the most accurate, {best}, has a predicted "
-        f"error of {errors[best]:.2g}. Use tolerance={_rounded_up(SAFETY_FACTOR * errors[best])}{alternative}"
+        f"no variant allowed keeps tolerance={request.tolerance:g}: the most accurate, {best}, has a "
+        f"predicted error of {errors[best]:.2g}. "
+        f"Use tolerance={_rounded_up(SAFETY_FACTOR * errors[best])}{alternative}"
     )
 
 

@@ -83,7 +83,7 @@ def _estimate(task: Task, variant: Variant, keeps_filters: bool, in_flight: int)
     used: set[Buffer] = set()
     seconds = 0.0
     for step in variant.lower(site, in_flight):
-        if constants.issuperset(step.reads):
+        if constants.issuperset(step.reads) and site.result not in step.writes:
             constants.update(step.writes)
         else:
             used.update(step.buffers)

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphconv.devices import Device
+from graphconv.layouts import Layout
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.elementwise import ElementwiseMap
-from graphconv.operations import Constant, Convolution, Elementwise, Operation, Program, Value
+from graphconv.operations import Constant, Convolution, Elementwise, Operation, Program, Rearrangement, Value
 from graphconv.planning.choice import Choice
 from graphconv.solvers.base import Site
-from graphconv.solvers.rearranging import elementwise_step
+from graphconv.solvers.rearranging import elementwise_step, split_groups
 
 
 @dataclass(frozen=True)
@@ -65,27 +66,47 @@ def lower(program: Program, choices: Mapping[Operation, Choice], device: Device)
 
 
 def _site(conv: Convolution, buffers: Mapping[Value, Buffer], names: UniqueNames) -> Site:
+    tensors = zip(
+        conv.problem.direction.roles, (conv.first, conv.second, conv.result), conv.layouts, strict=True
+    )
     return Site(
         conv.name,
         conv.problem,
         conv.epilogue,
-        **{
-            role: buffers[value]
-            for role, value in zip(
-                conv.problem.direction.roles, (conv.first, conv.second, conv.result), strict=True
-            )
-        },
+        **{role: _channels_first(buffers[value], layout) for role, value, layout in tensors},
         bias=buffers[conv.bias] if conv.bias else None,
-        residual=buffers[conv.residual] if conv.residual else None,
+        residual=_channels_first(buffers[conv.residual], conv.layouts[2]) if conv.residual else None,
         names=names,
     )
 
 
-def _lower_elementwise(operation: Elementwise, buffers: Mapping[Value, Buffer], device: Device) -> list[Step]:
-    node = ElementwiseMap(
-        operation=operation.name,
-        operands=tuple(buffers[operand] for operand in operation.operands),
-        y=buffers[operation.result],
-        activation=operation.activation,
-    )
+def _channels_first(buffer: Buffer, layout: Layout | None) -> Buffer:
+    if layout is None:
+        return buffer
+    spec = layout.view(buffer.spec)
+    assert spec is not None, "the graph copies what has no view"
+    return buffer.view(spec.shape, spec.strides)
+
+
+def _lower_elementwise(
+    operation: Elementwise | Rearrangement, buffers: Mapping[Value, Buffer], device: Device
+) -> list[Step]:
+    operands, y = tuple(buffers[operand] for operand in operation.operands), buffers[operation.result]
+    if isinstance(operation, Rearrangement):
+        source = _split(operands[0], operation, is_laid_out=operation.to_channels_first)
+        target = _split(y, operation, is_laid_out=not operation.to_channels_first)
+        node = ElementwiseMap(operation=operation.name, operands=(source,), y=target)
+    else:
+        node = ElementwiseMap(
+            operation=operation.name, operands=operands, y=y, activation=operation.activation
+        )
     return [elementwise_step(node, device)] if node.extent else []
+
+
+def _split(buffer: Buffer, operation: Rearrangement, *, is_laid_out: bool) -> Buffer:
+    """Either side of the copy in the layout's split form, where the two have one shape."""
+    layout = operation.layout
+    if is_laid_out:
+        spec = layout.split(buffer.spec)
+        return buffer.view(spec.shape, spec.strides)
+    return buffer if layout.group_axis is None else split_groups(buffer, layout.group_axis, operation.groups)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from graphconv.names import UniqueNames
 from graphconv.operations import Convolution, Elementwise, Operation, Program, Value
+from graphconv.problems import Direction
 
 
 def drop_dead_operations(program: Program) -> Program:
@@ -64,14 +65,21 @@ def _merge(producer: Operation, consumer: Elementwise) -> Operation | None:
             return None
         return replace(producer, result=result, activation=consumer.activation, fused=fused)
 
-    conv: Convolution = replace(
-        producer, result=result, problem=replace(producer.problem, y=result.spec), fused=fused
-    )
+    # A weight gradient has no epilogue.
+    if not isinstance(producer, Convolution) or producer.problem.direction is Direction.BACKWARD_WEIGHTS:
+        return None
+    layout = producer.layouts[2]
+    written = result.spec if layout is None else layout.view(result.spec)
+    if written is None:
+        return None
+    conv = replace(producer, result=result, problem=producer.problem.with_result(written), fused=fused)
     if conv.epilogue.after_residual:
         return None
     if others:
         residual = others[0]
         if conv.residual is not None or (residual.shape, residual.dtype) != (result.shape, result.dtype):
+            return None
+        if layout is not None and layout.view(residual.spec) is None:
             return None
         conv = replace(conv, residual=residual)
     return replace(conv, epilogue=replace(conv.epilogue, after_residual=consumer.activation))

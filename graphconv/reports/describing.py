@@ -6,9 +6,10 @@ import graphconv
 from graphconv.activations import Activation, ActivationKind
 from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Node, Step
-from graphconv.operations import Convolution, Elementwise, Operation, Program, Value
+from graphconv.operations import Elementwise, Operation, Program, Rearrangement, Value
 from graphconv.planning.choice import Choice
 from graphconv.planning.schedule import Schedule
+from graphconv.problems import Direction
 from graphconv.reports.description import (
     ChoiceInfo,
     DeviceInfo,
@@ -136,15 +137,17 @@ def _parameters(operation: Operation) -> list[str]:
     if isinstance(operation, Elementwise):
         activation = _activation(operation.activation)
         return ["" if activation == operation.kind else activation.removeprefix(f"{operation.kind} ")]
-    if not isinstance(operation, Convolution):
-        return []
+    if isinstance(operation, Rearrangement):
+        return [f"{'from' if operation.to_channels_first else 'to'} {operation.layout.letters}"]
     problem = operation.problem
+    channels = problem.x.shape[1], problem.y.shape[1]
     return [
         format_shape(problem.filter_shape),
-        f"{problem.x.shape[1]} to {problem.y.shape[1]}",
+        "{} to {}".format(*channels[:: -1 if problem.direction is Direction.BACKWARD_DATA else 1]),
         f"stride {format_shape(problem.stride)}" if set(problem.stride) != {1} else "",
         f"dilation {format_shape(problem.dilation)}" if set(problem.dilation) != {1} else "",
         f"{problem.groups} groups" if problem.groups > 1 else "",
+        *dict.fromkeys(layout.letters for layout in operation.layouts if layout),
         "bias" if operation.bias else "",
         _activation(operation.epilogue.after_bias),
         "residual" if operation.residual else "",
