@@ -1,9 +1,6 @@
 // Neighbouring values that move in one memory access, and their conversion to and from float.
 #pragma once
 
-template <int BYTES> struct WordOf { using Type = unsigned; };
-template <> struct WordOf<2> { using Type = unsigned short; };
-
 // Two floats, rounded to nearest, in one word: the first in its lower half.
 template <class T> inline unsigned round_pair(float first, float second) {
   unsigned word;
@@ -14,9 +11,12 @@ template <class T> inline unsigned round_pair(float first, float second) {
   return word;
 }
 
+// A float that holds an int8, in its place in a word.
+inline unsigned byte_of(float value, int place) { return (int(value) & 0xff) << 8 * place; }
+
 // Whole words, not an array of T: the compiler would give each 16-bit value a register of its own.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack {
-  using Word = typename WordOf<sizeof(T) * N>::Type;
+  using Word = Either<sizeof(T) * N == 1, unsigned char, Either<sizeof(T) * N == 2, unsigned short, unsigned>>;
   static constexpr int WORDS = sizeof(T) * N / sizeof(Word);
 
   Word words[WORDS];
@@ -31,6 +31,9 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
     for (int word = 0; word < WORDS; ++word) {
       if constexpr (IS_SAME<T, float32>)
         pack.words[word] = __float_as_uint(values[word]);
+      else if constexpr (IS_SAME<T, int8>)
+        pack.words[word] = byte_of(values[4 * word], 0) | byte_of(values[(4 * word + 1) % N], 1) |
+                           byte_of(values[(4 * word + 2) % N], 2) | byte_of(values[(4 * word + 3) % N], 3);
       else
         pack.words[word] = round_pair<T>(values[2 * word], N > 1 ? values[(2 * word + 1) % N] : 0.0f);
     }
@@ -40,6 +43,8 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
   float operator[](int lane) const {
     if constexpr (IS_SAME<T, float32>) {
       return __uint_as_float(words[lane]);
+    } else if constexpr (IS_SAME<T, int8>) {
+      return int8(words[lane / 4] >> 8 * (lane % 4));
     } else if constexpr (IS_SAME<T, bfloat16>) {
       const unsigned word = words[lane / 2];
       return __uint_as_float(lane % 2 ? word & 0xffff0000u : word << 16);

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphconv.activations import IDENTITY, Activation
+from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Constants, Launch, kernel_launch
 from graphconv.sizes import ceil_div
-from graphconv.tensors import MOST_AXES, Shape
+from graphconv.tensors import MOST_AXES, Shape, TensorSpec
 
 _THREADS = 256
 
@@ -33,6 +34,24 @@ class _Arguments(ctypes.Structure):
 class Axis(NamedTuple):
     size: int
     strides: Shape  # of y, then of each operand
+
+
+def loop_nest(y: TensorSpec, *operands: TensorSpec) -> tuple[Axis, ...]:
+    """y's axes, the fastest first, merged wherever every tensor allows it. Operands broadcast to y."""
+    specs = [y, *(operand.broadcast_to(y.shape) for operand in operands)]
+    axes: list[Axis] = []
+    for index in reversed(y.order):
+        size, strides = y.shape[index], tuple(spec.strides[index] for spec in specs)
+        if axes and strides == tuple(stride * axes[-1].size for stride in axes[-1].strides):
+            axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
+        elif size > 1:
+            axes.append(Axis(size, strides))
+    return tuple(axes) or (Axis(1, (1,) * len(specs)),)
+
+
+def _kernel_type(buffer: Buffer) -> DType:
+    """An int32 is only ever copied, and passes through the kernel as the bits of a float."""
+    return DType.FLOAT32 if buffer.spec.dtype is DType.INT32 else buffer.spec.dtype
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,17 +87,7 @@ class ElementwiseMap(Node):
 
     @functools.cached_property
     def axes(self) -> tuple[Axis, ...]:
-        """The loop nest, the fastest axis first, with axes merged wherever every tensor allows it."""
-        y = self.y.spec
-        specs = [y, *(operand.spec.broadcast_to(y.shape) for operand in self.operands)]
-        axes: list[Axis] = []
-        for index in reversed(y.order):
-            size, strides = y.shape[index], tuple(spec.strides[index] for spec in specs)
-            if axes and strides == tuple(stride * axes[-1].size for stride in axes[-1].strides):
-                axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
-            elif size > 1:
-                axes.append(Axis(size, strides))
-        return tuple(axes) or (Axis(1, (1,) * len(specs)),)
+        return loop_nest(self.y.spec, *(operand.spec for operand in self.operands))
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.cpu.elementwise import run
@@ -90,9 +99,9 @@ class ElementwiseMap(Node):
         y_strides, *operand_strides = zip(*(axis.strides for axis in self.axes), strict=True)
         lanes = self._lanes(span)
         constants: Constants = {
-            "Result": self.y.spec.dtype,
-            "First": a.spec.dtype,
-            "Second": b.spec.dtype,
+            "Result": _kernel_type(self.y),
+            "First": _kernel_type(a),
+            "Second": _kernel_type(b),
             "ADDS": len(self.operands) == 2,
             "ACTIVATION": self.activation,
             "AXES": len(self.axes),

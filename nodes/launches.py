@@ -1,14 +1,19 @@
 """Descriptions of CUDA work as plain data. Making them needs no GPU."""
 
 import ctypes
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphconv.activations import Activation
 from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer
+from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
 WARP = 32
+
+# Kernels count rows, blocks and 16-byte chunks in 32 bits, with room for a last block that overshoots.
+INDEX_LIMIT = 2**31 - 2**20
 
 # The executor hands kernels addresses that are multiples of this, so they may use 16-byte accesses.
 POINTER_ALIGNMENT = 16
@@ -31,21 +36,23 @@ class KernelLaunch:
     block: tuple[int, int]
     arguments: ctypes.Structure
     pointers: Mapping[str, Buffer]
+    shared_bytes: int = 0  # dynamic shared memory; the same for all launches of one kernel
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """A stack of row-major matrices. Strides and the offset count elements."""
+    """A stack of matrices. Strides and the offset count elements."""
 
     buffer: Buffer
     offset: int
     matrix_stride: int
-    row_stride: int
+    line_stride: int  # between rows, or between columns where those are contiguous
+    column_major: bool = False
 
 
 @dataclass(frozen=True)
 class GemmLaunch:
-    """product[i] = factor · left[i] · right[i]ᵀ, accumulated in fp32."""
+    """product[i] = factor · left[i] · right[i]ᵀ, accumulated in fp32. The product is row-major."""
 
     left: Matrices
     right: Matrices
@@ -61,6 +68,15 @@ Launch = KernelLaunch | GemmLaunch
 
 Constants = Mapping[str, bool | int | DType | Activation]
 
+# What cuda_kernels/scaling.cuh needs.
+RANGE_CONSTANTS: Constants = {"RANGE_BITS": RANGE_BITS, "LARGEST_EXPONENT": LARGEST_EXPONENT}
+
+
+def pointer_field(arguments: ctypes.Structure, path: str) -> tuple[ctypes.Structure, str]:
+    """The struct that holds a field such as "epilogue.bias", and the field's name in it."""
+    *outer, name = path.split(".")
+    return functools.reduce(getattr, outer, arguments), name
+
 
 def address_of(buffer: Buffer, addresses: Mapping[Buffer, int]) -> int:
     return addresses[buffer.storage] + buffer.offset
@@ -75,6 +91,7 @@ def kernel_launch(
     blocks: int,
     block: tuple[int, int],
     declarations: str = "",
+    shared_bytes: int = 0,
 ) -> KernelLaunch:
     """Constants are numbers and enumerations only, so no text of a user's reaches the compiler."""
     constants = {**constants, "ARGUMENT_BYTES": ctypes.sizeof(arguments)}
@@ -85,6 +102,7 @@ def kernel_launch(
         block,
         arguments,
         {field: buffer for field, buffer in pointers.items() if buffer is not None},
+        shared_bytes,
     )
 
 
@@ -104,3 +122,14 @@ class ActivationParameters(ctypes.Structure):
     @classmethod
     def of(cls, activation: Activation) -> "ActivationParameters":
         return cls(activation.low, activation.high, activation.slope)
+
+
+class Divider(ctypes.Structure):
+    """Division by multiplication, exact for dividends below INDEX_LIMIT."""
+
+    _fields_ = (("divisor", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
+
+    @classmethod
+    def of(cls, divisor: int) -> "Divider":
+        shift = (divisor - 1).bit_length()
+        return cls(divisor, ((2**shift - divisor) << 32) // divisor + 1, shift)

@@ -1,15 +1,118 @@
+"""Direct convolution on a GPU. It takes every problem, and wins where a group has very few channels."""
+
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from graphconv.devices import Device
-from graphconv.problems import ConvProblem
-from graphconv.solvers.base import Solver, Variant
+from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.nodes import direct, geometry
+from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.launches import INDEX_LIMIT, WARP
+from graphconv.problems import ConvProblem, Direction
+from graphconv.sizes import ceil_div
+from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
+from graphconv.solvers.rearranging import copy_step, split_groups
+from graphconv.solvers.split_reduction import split_writer
+from graphconv.tensors import TensorSpec
+from graphconv.arithmetic import SUM_ERROR
+
+KNOBS = {}
+_THREADS_PER_PROCESSOR = 1024
+# A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
+_FEWEST_POINTS = 32
+_MOST_POINTS = 1 << 14
+
+
+@dataclass(frozen=True)
+class DirectVariant(Variant):
+    problem: ConvProblem
+    device: Device
+
+    @property
+    def name(self) -> str:
+        return "direct_int32" if self.problem.sources[0].dtype is DType.INT8 else "direct_fp32"
+
+    @property
+    def error(self) -> float:
+        problem = self.problem
+        if problem.sources[0].dtype is DType.INT8:
+            return 0.0
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            terms = max(min(self._points, _MOST_POINTS), ceil_div(self._points, self.units)) + self.units // 8
+        else:
+            terms = geometry.most_taps(problem) * geometry.group_channels(problem)[0]
+        return math.hypot(SUM_ERROR * math.sqrt(terms), ROUNDING_ERROR[problem.result.dtype])
+
+    @property
+    def units(self) -> int:
+        """The weight gradient's partial results."""
+        if self.problem.direction is not Direction.BACKWARD_WEIGHTS:
+            return 1
+        to_fill = (
+            self.device.processors
+            * KNOBS.get("t", _THREADS_PER_PROCESSOR)
+            // direct.threads_per_partial(self.problem)
+        )
+        return max(min(to_fill, self._points // _FEWEST_POINTS), self._fewest_splits)
+
+    @property
+    def _points(self) -> int:
+        return self.problem.y.size // self.problem.y.shape[1]
+
+    @property
+    def _fewest_splits(self) -> int:
+        return max(1, ceil_div(self._points, _MOST_POINTS))
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        if self.problem.direction is Direction.BACKWARD_WEIGHTS:
+            return self._weight_gradient(site, max(in_flight, self._fewest_splits))
+        if site.result.spec.size == 0:
+            return []
+        weights, copy = _weights_by_tap(site, self.device)
+        writer, _ = split_writer(site, 1)
+        source = site.x if self.problem.direction is Direction.FORWARD else site.y
+        node = direct.DirectConv(
+            operation=site.operation, problem=self.problem, first=source, second=weights, writer=writer
+        )
+        return [copy, Step.whole(node)]
+
+    def _weight_gradient(self, site: Site, splits: int) -> list[Step]:
+        # A warp's lanes go along the channels where those are neighbours, and enough to fill it.
+        along_channels = self.problem.x.channels_last and direct.threads_per_partial(self.problem) >= WARP
+        ways = 1 if along_channels else min(WARP, splits, max(self.problem.y.shape[-1] // 4, 1))
+        writer, total = split_writer(site, ceil_div(splits, ways) * ways)
+        node = direct.DirectWeightGradient(
+            operation=site.operation,
+            problem=self.problem,
+            first=site.x,
+            second=site.y,
+            writer=writer,
+            ways=ways,
+        )
+        return [Step.whole(node), *total]
 
 
 class GpuDirect(Solver):
     name = "direct"
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        return "is not built"
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            count = max(problem.y.size // problem.y.shape[1], 2 * problem.w.size)
+        else:
+            count = direct.threads_per_phase(problem) * math.prod(geometry.phases(problem))
+        if max(count, problem.w.size, 2 * geometry.longest_reach(problem)) > INDEX_LIMIT:
+            return f"counts its points, threads and weights up to {INDEX_LIMIT:,}: split the input"
+        return unsupported_device(device)
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        return iter(())
+        yield DirectVariant(problem, device)
+
+
+def _weights_by_tap(site: Site, device: Device) -> tuple[Buffer, Step]:
+    """A copy with the axes (filter..., source channel, group, result channel), the last two being one in effect."""
+    grouped = split_groups(site.w, 0, site.problem.groups).spec
+    produced, gathered = (1, 2) if site.problem.direction is Direction.FORWARD else (2, 1)
+    order = (*range(3, len(grouped.shape)), gathered, 0, produced)
+    weights = site.new_buffer("filters", TensorSpec.dense(grouped.shape, grouped.dtype, order))
+    return weights, copy_step(site, "filter", site.w.view(grouped.shape, grouped.strides), weights, device)

@@ -8,7 +8,11 @@ import math
 from graphconv.devices import Device
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
+from graphconv.nodes.direct import DirectConv, DirectWeightGradient
+from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
+from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
 from graphconv.sizes import ceil_div
+from graphconv.tensors import TensorSpec
 
 _LAUNCH_SECONDS = 2e-6
 # Of the bandwidth that a plain copy reaches.
@@ -27,6 +31,12 @@ def step_seconds(step: Step, device: Device) -> float:
 def _seconds(node: Node, units: int, device: Device) -> float:
     if isinstance(node, BatchedGemm):
         return _cublas_seconds(node, units, device)
+    if isinstance(node, ImplicitGemm):
+        shape = GemmShape.of(node.problem)
+        on_chip = implicit_gemm_seconds(shape, node.config, device, split_operands=node.split_operands)
+        return math.hypot(on_chip, node.bytes_moved / device.bandwidth)
+    if isinstance(node, DirectConv | DirectWeightGradient):
+        return math.hypot(_direct_seconds(node, device), node.bytes_moved / device.bandwidth)
     whole = device.roofline_seconds(node.flops, node.bytes_moved, tensor_cores=node.uses_tensor_cores)
     return whole * units / node.extent / _STREAMING_EFFICIENCY
 
@@ -45,3 +55,26 @@ def _cublas_seconds(gemm: BatchedGemm, units: int, device: Device) -> float:
     moved = matrices * (operands + rows * gemm.columns * gemm.m.spec.dtype.itemsize)
     # The two overlap, but not wholly.
     return math.hypot(arithmetic, moved / (device.bandwidth * _STREAMING_EFFICIENCY))
+
+
+def implicit_gemm_seconds(
+    shape: GemmShape, config: GemmConfig, device: Device, *, split_operands: bool
+) -> float:
+    area, edge = config.block_rows * config.block_columns, config.block_rows + config.block_columns
+    multiplying = (
+        2 * area * STAGE_TERMS * (1.5 if split_operands else 1) * device.processors / device.fp16_flops / 0.7
+    )
+    stage = math.hypot(multiplying, edge * 1.5e-9)
+    stages = shape.stages_per_split(config, split_operands=split_operands)
+    blocks = ceil_div(shape.blocks(config), device.processors)
+    waves = ceil_div(blocks, config.resident_blocks(device, terms_apart=shape.terms_apart))
+    return max(blocks * (stages + 2) * stage, waves * (stages * 0.3e-6 + 2e-6))
+
+
+def split_sum_seconds(result: TensorSpec, splits: int, device: Device) -> float:
+    """To write the partial results, and to read them again."""
+    return 0.0 if splits == 1 else _LAUNCH_SECONDS + 2 * 4 * splits * result.size / device.bandwidth
+
+
+def _direct_seconds(node: DirectConv | DirectWeightGradient, device: Device) -> float:
+    return 4 * node.flops / device.fp32_flops

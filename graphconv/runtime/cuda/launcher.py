@@ -8,10 +8,12 @@ import nvtx
 import pycuda.driver as cuda
 
 from graphconv.nodes.base import Buffer, Step
-from graphconv.nodes.launches import Kernel, KernelLaunch, Launch, address_of
+from graphconv.nodes.launches import Kernel, KernelLaunch, Launch, address_of, pointer_field
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.cublas import Cublas
 from graphconv.runtime.cuda.driver import Gpu
+
+_SHARED_MEMORY_LIMIT = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
 class Work(NamedTuple):
@@ -49,6 +51,7 @@ class Launcher:
         with self.gpu.lock, self.gpu:
             for kernel in cubins.keys() - self._functions.keys():
                 function = cuda.module_from_buffer(cubins[kernel]).get_function(kernel.name)
+                function.set_attribute(_SHARED_MEMORY_LIMIT, launches[kernel].shared_bytes)
                 self._functions[kernel] = function.prepare([f"{ctypes.sizeof(launches[kernel].arguments)}s"])
 
     def enqueue(self, work: Work, addresses: Mapping[Buffer, int]) -> None:
@@ -61,6 +64,7 @@ class Launcher:
                     (*launch.block, 1),
                     self.gpu.stream,
                     bytes(bound_arguments(launch, addresses)),
+                    shared_size=launch.shared_bytes,
                 )
             else:
                 self._cublas.enqueue(launch, addresses)
@@ -77,5 +81,5 @@ def bound_arguments(launch: KernelLaunch, addresses: Mapping[Buffer, int]) -> ct
     """A copy of the kernel's arguments with the pointers filled in."""
     arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
     for field, buffer in launch.pointers.items():
-        setattr(arguments, field, address_of(buffer, addresses))
+        setattr(*pointer_field(arguments, field), address_of(buffer, addresses))
     return arguments

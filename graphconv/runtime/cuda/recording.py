@@ -7,7 +7,7 @@ from typing import Any
 from cuda.bindings import driver as api
 
 from graphconv.nodes.base import Buffer
-from graphconv.nodes.launches import KernelLaunch
+from graphconv.nodes.launches import KernelLaunch, pointer_field
 from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
 from graphconv.runtime.cuda.launcher import Launcher, Work, bound_arguments
 
@@ -22,7 +22,7 @@ class _MovableKernel:
         """Each pointer is a field of the arguments, the slot of its array, and its offset in that array."""
         self.node = node
         self._arguments = arguments
-        self._pointers = pointers
+        self._pointers = [(*pointer_field(arguments, path), slot, offset) for path, slot, offset in pointers]
         self._argument_list = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         self.parameters = checked(api.cuGraphKernelNodeGetParams(node))
         self.parameters.extra = 0
@@ -31,9 +31,9 @@ class _MovableKernel:
     def point_at(self, addresses: Sequence[int], previous: Sequence[int]) -> bool:
         """Whether the kernel's arguments changed."""
         moved = False
-        for field, slot, offset in self._pointers:
+        for holder, field, slot, offset in self._pointers:
             if addresses[slot] != previous[slot]:
-                setattr(self._arguments, field, addresses[slot] + offset)
+                setattr(holder, field, addresses[slot] + offset)
                 moved = True
         return moved
 

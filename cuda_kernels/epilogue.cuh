@@ -1,0 +1,42 @@
+// From finished sums to the result: bias, residual and activations for floats, and saturation for int8.
+// The struct mirrors nodes/result_writer.py.
+#pragma once
+#include "activation.cuh"
+#include "pack.cuh"
+
+constexpr bool IS_INTEGER = IS_SAME<Result, int32> || IS_SAME<Result, int8>;
+
+// Unsigned, so that an integer sum wraps.
+using Sum = Either<IS_INTEGER, unsigned, float>;
+
+struct Epilogue {
+  Result* result;
+  const Bias* bias;
+  const Result* residual;
+  ActivationParameters after_bias, after_residual;
+
+  float bias_of(int64 channel) const {
+    if constexpr (HAS_BIAS) return load_value(bias + channel);
+    else return 0.0f;
+  }
+
+  // N neighbouring elements. Float sums hold their bias already.
+  template <int N> void store(const Sum (&sums)[N], int64 offset, int64 residual_offset) const {
+    if constexpr (IS_INTEGER) {
+      struct alignas(N * sizeof(Result)) { Result at[N]; } values;
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane)
+        values.at[lane] = IS_SAME<Result, int8> ? max(-128, min(int(sums[lane]), 127)) : int(sums[lane]);
+      *reinterpret_cast<decltype(values)*>(result + offset) = values;
+    } else {
+      const auto residuals = HAS_RESIDUAL ? Pack<Result, N>::load(residual + residual_offset) : Pack<Result, N>{};
+      float values[N];
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane) {
+        const float value = activate<AFTER_BIAS>(sums[lane], after_bias);
+        values[lane] = activate<AFTER_RESIDUAL>(HAS_RESIDUAL ? value + residuals[lane] : value, after_residual);
+      }
+      Pack<Result, N>::rounded(values).store(result + offset);
+    }
+  }
+};

@@ -1,0 +1,20 @@
+"""A sum that several blocks share: partial results in the workspace, and a node that adds them up."""
+
+from graphconv.dtypes import DType
+from graphconv.nodes.base import Step
+from graphconv.nodes.result_writer import ResultWriter
+from graphconv.nodes.split_sum import SplitSum
+from graphconv.solvers.base import Site
+from graphconv.tensors import TensorSpec
+
+
+def split_writer(site: Site, splits: int) -> tuple[ResultWriter, list[Step]]:
+    """Where a kernel that splits its sums that many ways writes, and the steps that must follow it."""
+    final = ResultWriter(site.result, site.bias, site.residual, site.epilogue)
+    if splits == 1:
+        return final, []
+    result = site.result.spec
+    dtype = DType.INT32 if site.problem.sources[0].dtype is DType.INT8 else DType.FLOAT32
+    partials = site.new_buffer("partials", TensorSpec.dense((splits, result.size), dtype))
+    total = SplitSum(operation=site.operation, partials=partials, writer=final)
+    return ResultWriter(partials.view(result.shape, result.strides), splits=splits), [Step.whole(total)]

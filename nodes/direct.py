@@ -1,0 +1,223 @@
+"""Direct convolution on a GPU's ordinary cores, in any direction, for depthwise and very thin layers."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphconv.nodes import geometry
+from graphconv.nodes.base import Buffer, Node, Span, present
+from graphconv.nodes.launches import POINTER_ALIGNMENT, Constants, Divider, Launch, kernel_launch
+from graphconv.nodes.result_writer import EpilogueArguments, ResultWriter
+from graphconv.nodes.winograd_stage import TensorStrides, channel_lanes
+from graphconv.problems import ConvProblem, Direction
+from graphconv.sizes import ceil_div
+from graphconv.tensors import Shape
+
+THREADS = 128
+POINTS_PER_THREAD = 4
+_MOST_LANES = 8
+
+
+class Lanes(NamedTuple):
+    """The channels that a thread takes at a time. See cuda_kernels/direct.cuh."""
+
+    out: int
+    source: int
+    depthwise: bool
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "Lanes":
+        source, second = problem.sources
+        gathered, produced = geometry.group_channels(problem)
+        widest = min(_MOST_LANES, POINTER_ALIGNMENT // source.dtype.itemsize)
+        # Weights are copied with their output channels together; dy is read where it lies.
+        in_place = [second] if problem.direction is Direction.BACKWARD_WEIGHTS else []
+        if gathered == produced == 1:
+            lanes = channel_lanes(widest, problem.groups, source, *in_place)
+            return cls(lanes, lanes, depthwise=True)
+        return cls(
+            channel_lanes(widest, produced, *in_place),
+            channel_lanes(widest, gathered, source),
+            depthwise=False,
+        )
+
+    @property
+    def terms(self) -> int:
+        return 1 if self.depthwise else self.source
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "LANES": self.out,
+            "SOURCE_LANES": self.source,
+            "DEPTHWISE": self.depthwise,
+            "THREADS": THREADS,
+        }
+
+
+def thread_extents(problem: ConvProblem) -> Shape:
+    """The grid of DirectConv's threads over one phase of one sample."""
+    *slower, width = geometry.points(problem)
+    return (*slower, ceil_div(width, POINTS_PER_THREAD))
+
+
+def threads_per_phase(problem: ConvProblem) -> int:
+    samples, channels = problem.result.shape[:2]
+    return samples * math.prod(thread_extents(problem)) * channels // Lanes.of(problem).out
+
+
+def threads_per_partial(problem: ConvProblem) -> int:
+    """DirectWeightGradient's threads that make one whole partial result between them."""
+    lanes = Lanes.of(problem)
+    return problem.w.size // (lanes.out * lanes.terms)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Direct(Node):
+    """The node is one unit."""
+
+    kind = "direct"
+
+    problem: ConvProblem
+    first: Buffer
+    second: Buffer
+    writer: ResultWriter
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return present(self.first, self.second, *self.writer.reads)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return present(self.writer.result)
+
+    @property
+    def extent(self) -> int:
+        return 1
+
+    @property
+    def flops(self) -> int:
+        return self.problem.direct_flops
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.first.spec.nbytes + self.second.spec.nbytes + self.writer.bytes_moved
+
+    def common_constants(self) -> Constants:
+        own: Constants = {"Source": self.first.spec.dtype, "RANK": self.problem.rank}
+        return {**own, **Lanes.of(self.problem).constants, **self.writer.constants}
+
+
+class _ConvArguments(ctypes.Structure):
+    _fields_ = (
+        ("source", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("epilogue", EpilogueArguments),
+        ("source_strides", TensorStrides),
+        ("result_strides", TensorStrides),
+        ("residual_strides", TensorStrides),
+        ("geometry", geometry.Geometry),
+        ("fastest", Divider),
+        ("group_out_channels", Divider),
+        ("second", Divider),
+        ("threads", ctypes.c_uint32),
+        ("group_in_channels", ctypes.c_int32),
+        ("out_channels", ctypes.c_int32),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DirectConv(_Direct):
+    """Forward, or the data gradient. `second` is dense (filter..., a group's source channels, result channels)."""
+
+    def cuda_launch(self, span: Span) -> Launch:
+        problem, lanes = self.problem, Lanes.of(self.problem)
+        result, addend = self.writer.result.spec, self.writer.addend.spec
+        gathered, produced = geometry.group_channels(problem)
+        packs, points = result.shape[1] // lanes.out, math.prod(thread_extents(problem))
+        channels_fast = self.first.spec.channels_last
+        result_lanes = min(lanes.out, POINTER_ALIGNMENT // result.dtype.itemsize)
+        constants = {
+            **self.common_constants(),
+            "POINTS": POINTS_PER_THREAD,
+            "CHANNELS_FAST": channels_fast,
+            "RESULT_LANES": channel_lanes(result_lanes, result.shape[1], result, addend),
+        }
+        arguments = _ConvArguments(
+            epilogue=self.writer.arguments,
+            source_strides=TensorStrides.of(self.first.spec),
+            result_strides=TensorStrides.of(result),
+            residual_strides=TensorStrides.of(addend),
+            geometry=geometry.Geometry.of(problem, thread_extents(problem)),
+            fastest=Divider.of(packs if channels_fast else points),
+            second=Divider.of(points if channels_fast else packs),
+            group_out_channels=Divider.of(produced),
+            threads=threads_per_phase(problem),
+            group_in_channels=gathered,
+            out_channels=result.shape[1],
+        )
+        return kernel_launch(
+            "direct",
+            constants,
+            arguments,
+            {"source": self.first, "weights": self.second, **self.writer.pointers},
+            blocks=math.prod(geometry.phases(problem)) * ceil_div(arguments.threads, THREADS),
+            block=(THREADS, 1),
+        )
+
+
+class _WeightsArguments(ctypes.Structure):
+    _fields_ = (
+        ("x", ctypes.c_void_p),
+        ("dy", ctypes.c_void_p),
+        ("epilogue", EpilogueArguments),
+        ("x_strides", TensorStrides),
+        ("dy_strides", TensorStrides),
+        ("result_strides", TensorStrides),
+        ("split_stride", ctypes.c_int64),
+        ("geometry", geometry.Geometry),
+        ("ways", Divider),
+        ("out_packs", Divider),
+        ("in_packs", Divider),
+        ("group_out_channels", Divider),
+        ("threads", ctypes.c_uint32),
+        ("points", ctypes.c_uint32),
+        ("run_length", ctypes.c_uint32),
+        ("group_in_channels", ctypes.c_int32),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DirectWeightGradient(_Direct):
+    """Each `ways` of the writer's splits interleave on one run of dy's points."""
+
+    ways: int
+
+    def cuda_launch(self, span: Span) -> Launch:
+        problem, lanes, splits = self.problem, Lanes.of(self.problem), self.writer.splits
+        points = problem.y.size // problem.y.shape[1]
+        arguments = _WeightsArguments(
+            epilogue=self.writer.arguments,
+            x_strides=TensorStrides.of(self.first.spec),
+            dy_strides=TensorStrides.of(self.second.spec),
+            result_strides=TensorStrides.of(self.writer.result.spec),
+            split_stride=problem.w.size,
+            geometry=geometry.Geometry.of(problem),
+            ways=Divider.of(self.ways),
+            out_packs=Divider.of(problem.w.shape[0] // lanes.out),
+            in_packs=Divider.of(problem.group_in_channels // lanes.terms),
+            group_out_channels=Divider.of(problem.group_out_channels),
+            threads=splits * threads_per_partial(problem),
+            points=points,
+            run_length=ceil_div(points, splits // self.ways),
+            group_in_channels=problem.group_in_channels,
+        )
+        return kernel_launch(
+            "direct_weights",
+            self.common_constants(),
+            arguments,
+            {"x": self.first, "dy": self.second, **self.writer.pointers},
+            blocks=ceil_div(arguments.threads, THREADS),
+            block=(THREADS, 1),
+        )
