@@ -4,6 +4,7 @@
 // The structs mirror those in nodes/winograd_stage.py.
 #pragma once
 #include "pack.cuh"
+#include "scaling.cuh"
 
 // A tile goes into the transform with SOURCE values, and comes out with TARGET.
 constexpr int SOURCE = MatrixD::COLUMNS * MatrixH::COLUMNS * MatrixW::COLUMNS;
@@ -14,9 +15,9 @@ struct TensorStrides {
   int64 outer, channel, space[3];
 };
 
-// V, U or M. A column counts over the groups' padded channels.
+// V, U or M. A column counts over the groups' padded channels, and offset() finds it in the first piece.
 struct DomainLayout {
-  int64 position_stride, group_stride, row_stride;
+  int64 position_stride, group_stride, row_stride, part_stride;
   int groups, channels, padded_channels;
 
   int columns() const { return groups * padded_channels; }
@@ -42,6 +43,47 @@ struct TileGrid {
   int step(int axis) const { return DILATED ? dilation[axis] : 1; }
 };
 
+// The pieces that a filter is cut into, each of the matrices' TAPS. They count from the filter's end.
+struct Pieces {
+  int counts[3], steps[3], filter_size[3];
+
+  unsigned total() const { return PIECED ? counts[0] * counts[1] * counts[2] : 1; }
+
+  int first_tap(unsigned piece, int axis) const {
+    if (!PIECED || axis < FIRST_AXIS) return 0;
+    const int taps = axis == 2 ? MatrixW::TAPS : axis == 1 ? MatrixH::TAPS : MatrixD::TAPS;
+    return (counts[axis] - 1 - piece / steps[axis] % counts[axis]) * taps;
+  }
+};
+
+// One piece of a filter in w or dw. Its taps count row-major.
+class FilterPiece {
+ public:
+  FilterPiece(const Pieces& pieces, unsigned piece)
+      : pieces_(pieces), first_{pieces.first_tap(piece, 0), pieces.first_tap(piece, 1), pieces.first_tap(piece, 2)} {}
+
+  // The last piece along an axis may reach past the filter.
+  bool holds(int tap) const { return !PIECED || inside(tap, 0) & inside(tap, 1) & inside(tap, 2); }
+
+  int64 offset(int tap, const TensorStrides& strides) const {
+    int64 sum = 0;
+#pragma unroll
+    for (int axis = FIRST_AXIS; axis < 3; ++axis) sum += coordinate(tap, axis) * strides.space[axis];
+    return sum;
+  }
+
+ private:
+  int coordinate(int tap, int axis) const {
+    constexpr int H = MatrixH::TAPS, W = MatrixW::TAPS;
+    return first_[axis] + (axis == 2 ? tap % W : axis == 1 ? tap / W % H : tap / (W * H));
+  }
+
+  bool inside(int tap, int axis) const { return coordinate(tap, axis) < pieces_.filter_size[axis]; }
+
+  const Pieces& pieces_;
+  int first_[3];
+};
+
 // One tile's window of D × H × W elements in x or y. Positions count row-major.
 template <int D, int H, int W> class Window {
  public:
@@ -58,6 +100,11 @@ template <int D, int H, int W> class Window {
     }
     sample = rest;
   }
+
+  void move(int axis, int steps) { origin_[axis] += steps * grid_.step(axis); }
+
+  // Past the end of the width, so that it holds padding alone.
+  void move_outside() { origin_[2] = grid_.size[2]; }
 
   // Call visit(position, address, inside) on each element, padding included. `channel` points at the
   // channel's first element in sample 0. Stepping a pointer takes far fewer instructions than indexing.
@@ -87,10 +134,6 @@ template <int D, int H, int W> class Window {
     return sum;
   }
 
-  static int index(int position, int axis) {
-    return axis == 2 ? position % W : axis == 1 ? position / W % H : position / (W * H);
-  }
-
   // Transposing kernels order a block's elements as (row of the window, tile, column): neighbouring
   // tiles' columns are neighbours in a channels-first tensor, so a warp's accesses coalesce.
   template <int TILES> static int slot(int tile, int position) {
@@ -98,6 +141,10 @@ template <int D, int H, int W> class Window {
   }
 
  private:
+  static int index(int position, int axis) {
+    return axis == 2 ? position % W : axis == 1 ? position / W % H : position / (W * H);
+  }
+
   int coordinate(int axis, int index) const { return origin_[axis] + index * grid_.step(axis); }
 
   bool inside(int axis, int index) const {
@@ -120,10 +167,12 @@ inline void apply_matrix(const float (&in)[OUTER * Matrix::COLUMNS * INNER],
     const int outer = line / INNER, inner = line % INNER;
     float source[Matrix::COLUMNS], target[Matrix::ROWS];
 #pragma unroll
-    for (int index = 0; index < Matrix::COLUMNS; ++index) source[index] = in[(outer * Matrix::COLUMNS + index) * INNER + inner];
+    for (int index = 0; index < Matrix::COLUMNS; ++index)
+      source[index] = in[(outer * Matrix::COLUMNS + index) * INNER + inner];
     Matrix::apply(source, target);
 #pragma unroll
-    for (int index = 0; index < Matrix::ROWS; ++index) out[(outer * Matrix::ROWS + index) * INNER + inner] = target[index];
+    for (int index = 0; index < Matrix::ROWS; ++index)
+      out[(outer * Matrix::ROWS + index) * INNER + inner] = target[index];
   }
 }
 
@@ -148,15 +197,8 @@ inline void transform_lanes(const Pack<T, LANES> (&tile)[SOURCE], float scale, f
   }
 }
 
-inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
-
-// The exponent that brings values below 2^bound_bits to just below 2^RANGE_BITS.
-inline int scale_exponent(int bound_bits) {
-  return max(-LARGEST_EXPONENT, min(RANGE_BITS - bound_bits, LARGEST_EXPONENT));
-}
-
-// Store a transformed tile in V or U. In the split domain part LOW_PART of three takes the low halves.
-template <int LOW_PART, class Operand>
+// Store a transformed tile in V or U. In the split domain part LOW of three takes the low halves.
+template <int LOW, class Operand>
 inline void store_operand(Operand* address, const DomainLayout& layout, const float (&values)[LANES][TARGET]) {
 #pragma unroll
   for (int position = 0; position < TARGET; ++position, address += layout.position_stride) {
@@ -170,7 +212,7 @@ inline void store_operand(Operand* address, const DomainLayout& layout, const fl
       const auto low = Pack<Operand, LANES>::rounded(lanes);
 #pragma unroll
       for (int part = 0; part < 3; ++part)
-        (part == LOW_PART ? low : high).store(address + part * layout.padded_channels);
+        (part == LOW ? low : high).store(address + part * layout.part_stride);
     } else {
       high.store(address);
     }

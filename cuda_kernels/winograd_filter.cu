@@ -8,24 +8,27 @@ struct Arguments {
   int* channel_exponents;
   TensorStrides w_strides;
   DomainLayout layout;
+  Pieces pieces;
   int first_row, filters, padded_filters;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/winograd_filter.py");
 
-using FilterWindow = Window<MatrixD::COLUMNS, MatrixH::COLUMNS, MatrixW::COLUMNS>;
 using Taps = Pack<float32, LANES>[SOURCE];
 
-// LANES input channels of one filter. A null `filter`, and channels past the last, are padding: zeros.
-inline void load_taps(const Arguments& args, const Source* filter, int first_channel, Taps& taps) {
+// A row of U runs over the pieces and their padded channels.
+inline int row_length(const Arguments& args) { return args.pieces.total() * args.layout.padded_channels; }
+
+// LANES input channels of one piece. A null `filter`, and channels past the last, are padding: zeros.
+inline void load_taps(const Arguments& args, const Source* filter, unsigned column, Taps& taps) {
+  const FilterPiece piece(args.pieces, PIECED ? column / args.layout.padded_channels : 0);
+  const int first_channel = PIECED ? column % args.layout.padded_channels : column;
 #pragma unroll
   for (int tap = 0; tap < SOURCE; ++tap) {
-    int64 offset = first_channel * args.w_strides.channel;
-#pragma unroll
-    for (int axis = FIRST_AXIS; axis < 3; ++axis) offset += FilterWindow::index(tap, axis) * args.w_strides.space[axis];
+    const int64 offset = first_channel * args.w_strides.channel + piece.offset(tap, args.w_strides);
     float lanes[LANES] = {};
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane)
-      if (filter != nullptr & first_channel + lane < args.layout.channels)
+      if (filter != nullptr & piece.holds(tap) & first_channel + lane < args.layout.channels)
         lanes[lane] = load_value(filter + offset + lane * args.w_strides.channel);
     taps[tap] = Pack<float32, LANES>::rounded(lanes);
   }
@@ -45,9 +48,9 @@ inline double block_sum(double value) {
 // Σ_c max|w[c]| bounds Σ_c |U[c]| at every position. It is summed in double, which cannot overflow.
 inline int filter_exponent(const Arguments& args, const Source* filter) {
   double bound = 0.0;
-  for (int channel = threadIdx.x * LANES; channel < args.layout.channels; channel += blockDim.x * LANES) {
+  for (int column = threadIdx.x * LANES; column < row_length(args); column += blockDim.x * LANES) {
     Taps taps;
-    load_taps(args, filter, channel, taps);
+    load_taps(args, filter, column, taps);
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane) {
       unsigned peak = 0;
@@ -71,11 +74,11 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const
     scale = power_of_two(exponent);
   }
   Operand* u = args.u + group * args.layout.group_stride + row * args.layout.row_stride;
-  for (int channel = threadIdx.x * LANES; channel < args.layout.padded_channels; channel += blockDim.x * LANES) {
+  for (int column = threadIdx.x * LANES; column < row_length(args); column += blockDim.x * LANES) {
     Taps taps;
     float values[LANES][TARGET];
-    load_taps(args, filter, channel, taps);
+    load_taps(args, filter, column, taps);
     transform_lanes(taps, scale, values);
-    store_operand<1>(u + channel, args.layout, values);
+    store_operand<1>(u + column, args.layout, values);
   }
 }

@@ -1,7 +1,8 @@
 // V = Bᵀ x B for an x of any strides, at its best channels-last.
 //
 // A row of the block takes one tile with all its channels, LANES to a thread. So it finds the tile's
-// scale from values already in registers, and range scaling needs no pass of its own over x.
+// scale from values already in registers, and range scaling needs no pass of its own over x,
+// unless several windows must share a scale.
 #include "winograd_input.cuh"
 
 inline void load_tile(const Arguments& args, const InputWindow& window, int column, InputTile& tile) {
@@ -29,14 +30,18 @@ inline float peak_of_other_columns(const Arguments& args, const InputWindow& win
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const __grid_constant__ Arguments args) {
   const unsigned column_blocks = WHOLE_TILES ? 1 : ceil_div(args.layout.columns(), blockDim.x * LANES);
-  const int row = blockIdx.x / column_blocks * blockDim.y + threadIdx.y;
-  const int column = (blockIdx.x % column_blocks * blockDim.x + threadIdx.x) * LANES;
-  // Rows past the end repeat the last tile, as they must still reach the barrier.
-  const InputWindow window(args.grid, min(row, args.grid.tile_count - 1));
+  const Place place(args, blockDim.y, column_blocks, blockDim.x * LANES);
+  const int column = place.block_column + threadIdx.x * LANES;
+  const InputWindow window = window_at(args, place);
 
-  const float other_peak = SCALED && !WHOLE_TILES ? peak_of_other_columns(args, window, column) : 0.0f;
+  float peak = 0.0f;
+  if constexpr (SCANNED)
+    peak = sample_peak(args, window.sample);
+  else if constexpr (SCALED && !WHOLE_TILES)
+    peak = peak_of_other_columns(args, window, column);
   InputTile tile;
   load_tile(args, window, column, tile);
-  const int exponent = SCALED ? exponent_for_peak(block_row_peak(fmaxf(other_peak, finite_peak(tile)))) : 0;
-  if (row < args.grid.tile_count && column < args.layout.columns()) transform_into_v(args, tile, exponent, row, column);
+  if constexpr (SCALED) peak = SCANNED ? warp_peak(peak) : block_row_peak(fmaxf(peak, finite_peak(tile)));
+  if (place.row < args.grid.tile_count && column < args.layout.columns())
+    transform_into_v(args, tile, exponent_for_peak(peak), place, column);
 }

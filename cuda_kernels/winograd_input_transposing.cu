@@ -15,7 +15,8 @@ constexpr int WORDS_PER_WARP = WARP * LANE_WORDS / BLOCK_TILES;
 // One spare word to a slot, and a lane's words a warp apart, keep writes and reads free of bank conflicts.
 using StagedTiles = unsigned[SLOTS][WARP * LANE_WORDS + 1];
 
-inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS], int block_column, StagedTiles& staged) {
+inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS], int block_column,
+                           StagedTiles& staged) {
   const unsigned lane = threadIdx.x, first_word = threadIdx.y * WORDS_PER_WARP;
   // Padding channels read channel 0 and are masked afterwards, which costs less than a test at each load.
   const Source* channels[WORDS_PER_WARP][PER_WORD];
@@ -55,40 +56,30 @@ inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS],
   }
 }
 
-inline float sample_peak(const Arguments& args, int sample) {
-  const float* peaks = args.sample_peaks + int64(sample) * args.peaks_per_sample;
-  float peak = 0.0f;
-#pragma unroll
-  for (int first = 0; first < MOST_PEAKS; first += WARP)
-    peak = fmaxf(peak, peaks[min(first + int(threadIdx.x), args.peaks_per_sample - 1)]);
-  return peak;
-}
-
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
     winograd_input_transposing(const __grid_constant__ Arguments args) {
   __shared__ int64 offsets[SLOTS];  // in bytes
   __shared__ StagedTiles staged;
-  const unsigned column_blocks = ceil_div(args.layout.columns(), WARP * LANES);
-  const int lane = threadIdx.x, row = blockIdx.x / column_blocks * BLOCK_TILES + threadIdx.y;
-  const int block_column = blockIdx.x % column_blocks * WARP * LANES;
+  const Place place(args, BLOCK_TILES, ceil_div(args.layout.columns(), WARP * LANES), WARP * LANES);
+  const int lane = threadIdx.x;
 
-  const InputWindow window(args.grid, min(row, args.grid.tile_count - 1));
+  const InputWindow window = window_at(args, place);
   const float peak = SCALED ? sample_peak(args, window.sample) : 0.0f;
   for (int position = lane; position < SOURCE; position += WARP)
     offsets[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)] =
         window.holds(position) ? window.offset(position, args.x_strides) * int64(sizeof(Source)) : NOWHERE;
   __syncthreads();
-  stage_channels(args, offsets, block_column, staged);
+  stage_channels(args, offsets, place.block_column, staged);
   __syncthreads();
 
   const int exponent = SCALED ? exponent_for_peak(warp_peak(peak)) : 0;
-  const int column = block_column + lane * LANES;
-  if (row >= args.grid.tile_count || column >= args.layout.columns()) return;
+  const int column = place.block_column + lane * LANES;
+  if (place.row >= args.grid.tile_count || column >= args.layout.columns()) return;
   InputTile tile;
 #pragma unroll
   for (int position = 0; position < SOURCE; ++position)
 #pragma unroll
     for (int word = 0; word < LANE_WORDS; ++word)
       tile[position].words[word] = staged[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)][word * WARP + lane];
-  transform_into_v(args, tile, exponent, row, column);
+  transform_into_v(args, tile, exponent, place, column);
 }

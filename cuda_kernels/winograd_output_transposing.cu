@@ -38,7 +38,8 @@ inline void write_channels(const Arguments& args, int block_column, Staged& stag
     const Result* residual = args.residual + channel * args.residual_strides.channel;
 #pragma unroll
     for (int round = 0; round < SLOT_ROUNDS; ++round)
-      residuals[index][round].words[0] = load_bits_if(y_offsets[round] != NOWHERE, bytes_after(residual, residual_offsets[round]));
+      residuals[index][round].words[0] =
+          load_bits_if(y_offsets[round] != NOWHERE, bytes_after(residual, residual_offsets[round]));
   }
 
 #pragma unroll
@@ -74,8 +75,10 @@ extern "C" __global__ void __launch_bounds__(WARP * BLOCK_TILES)
   const OutputWindow window(args.grid, place.row);
   for (int position = threadIdx.x; position < TARGET; position += WARP) {
     const int slot = OutputWindow::slot<BLOCK_TILES>(threadIdx.y, position);
-    staged.y_offsets[slot] = has_tile && window.holds(position) ? window.offset(position, args.y_strides) * RESULT_BYTES : NOWHERE;
-    if constexpr (HAS_RESIDUAL) staged.residual_offsets[slot] = window.offset(position, args.residual_strides) * RESULT_BYTES;
+    staged.y_offsets[slot] =
+        has_tile && window.holds(position) ? window.offset(position, args.y_strides) * RESULT_BYTES : NOWHERE;
+    if constexpr (HAS_RESIDUAL)
+      staged.residual_offsets[slot] = window.offset(position, args.residual_strides) * RESULT_BYTES;
   }
   __syncthreads();
   write_channels(args, place.block_column, staged);

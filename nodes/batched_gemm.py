@@ -9,7 +9,10 @@ from graphconv.nodes.launches import GemmLaunch, Launch, Matrices
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchedGemm(Node):
-    """Units are rows, and a span uses V and M from row 0; or, `by_matrix`, the (position, group) pairs."""
+    """Units are rows, and a span uses V and M from row 0; or, `by_matrix`, the (position, group) pairs.
+
+    V and U may be transposed views, which is how a weight gradient sums over tiles.
+    """
 
     kind = "gemm"
 
@@ -67,8 +70,10 @@ class BatchedGemm(Node):
 
         def stack(buffer: Buffer) -> Matrices:
             # On the GPU a position's groups are dense, so one stride steps through both.
-            _, matrix_stride, row_stride, _ = buffer.spec.strides
-            return Matrices(buffer, first * matrix_stride, matrix_stride, row_stride)
+            _, matrix_stride, row_stride, column_stride = buffer.spec.strides
+            column_major = column_stride != 1
+            line_stride = column_stride if column_major else row_stride
+            return Matrices(buffer, first * matrix_stride, matrix_stride, line_stride, column_major)
 
         return GemmLaunch(
             left=stack(self.v),

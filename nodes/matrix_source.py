@@ -10,13 +10,13 @@ from graphconv.winograd.matrices import Transform
 
 @functools.cache
 def declare_matrix(name: str, transform: Transform, role: str) -> str:
-    """A type for the "input", "filter" or "output" matrix, as cuda_kernels/winograd.cuh expects it."""
+    """A type for the matrix that has `role`, as cuda_kernels/winograd.cuh expects it."""
     gain, first, second = factors(transform, role)
     return "\n".join(
         [
             f"struct {name} {{",
             f"  static constexpr int ROWS = {len(second)}, COLUMNS = {len(first[0])};",
-            f"  static constexpr int TILE_STEP = {transform.outputs};",
+            f"  static constexpr int TILE_STEP = {transform.outputs}, TAPS = {transform.taps};",
             f"  static constexpr float GAIN = {float(gain)!r}f;",
             "  static void apply(const float (&in)[COLUMNS], float (&out)[ROWS]) {",
             f"    float middle[{len(first)}];",

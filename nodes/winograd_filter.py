@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launches import WARP, Launch, kernel_launch
-from graphconv.nodes.winograd_stage import DomainLayout, TensorStrides, WinogradStage
+from graphconv.nodes.winograd_stage import DomainLayout, Pieces, TensorStrides, WinogradStage
 from graphconv.sizes import round_up
 
 _LANES = 2
@@ -19,6 +19,7 @@ class _Arguments(ctypes.Structure):
         ("channel_exponents", ctypes.c_void_p),
         ("w_strides", TensorStrides),
         ("layout", DomainLayout),
+        ("pieces", Pieces),
         ("first_row", ctypes.c_int32),
         ("filters", ctypes.c_int32),
         ("padded_filters", ctypes.c_int32),
@@ -49,7 +50,8 @@ class WinogradFilter(WinogradStage):
 
     @property
     def flops(self) -> int:
-        return self.tiling.transform_flops("filter") * self.w.spec.shape[0] * self.w.spec.shape[1]
+        filters, channels, *_ = self.w.spec.shape
+        return self.tiling.transform_flops("filter") * self.tiling.pieces * filters * channels
 
     @property
     def bytes_moved(self) -> int:
@@ -61,10 +63,10 @@ class WinogradFilter(WinogradStage):
         run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
-        w = self.w.spec
-        layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.domain.parts)
+        w, pieces = self.w.spec, self.tiling.pieces
+        layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.domain.parts, pieces=pieces)
         constants = {
-            **self.common_constants(layout),
+            **self.common_constants(layout, pieces),
             "Source": w.dtype,
             "Operand": self.domain.operand_dtype,
             "LANES": _LANES,
@@ -73,6 +75,7 @@ class WinogradFilter(WinogradStage):
         arguments = _Arguments(
             w_strides=TensorStrides.of(w),
             layout=layout,
+            pieces=Pieces.of(self.tiling),
             first_row=span.start,
             filters=w.shape[0] // layout.groups,
             padded_filters=self.u.spec.shape[2],
@@ -83,6 +86,6 @@ class WinogradFilter(WinogradStage):
             arguments,
             {"w": self.w, "u": self.u, "channel_exponents": self.channel_exponents},
             blocks=span.length,
-            block=(min(_THREAD_LIMIT, round_up(layout.padded_channels // _LANES, WARP)), 1),
+            block=(min(_THREAD_LIMIT, round_up(pieces * layout.padded_channels // _LANES, WARP)), 1),
             declarations=self.matrix_declarations("filter"),
         )

@@ -1,4 +1,4 @@
-"""The input transform: tiles of x become V = Bᵀ x B."""
+"""The input transform: tiles of x become V = Bᵀ x B. With other matrices, tiles of dy become D = G dy Gᵀ."""
 
 import ctypes
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from graphconv.nodes.launches import WARP, Launch, kernel_launch
 from graphconv.nodes.range_scan import MOST_PARTS
 from graphconv.nodes.winograd_stage import (
     DomainLayout,
+    Pieces,
     TensorStrides,
     TileGrid,
     WinogradStage,
@@ -30,7 +31,11 @@ class _Arguments(ctypes.Structure):
         ("x_strides", TensorStrides),
         ("layout", DomainLayout),
         ("grid", TileGrid),
+        ("pieces", Pieces),
         ("peaks_per_sample", ctypes.c_int32),
+        ("peaks_stride", ctypes.c_int32),
+        ("chunk_rows", ctypes.c_int32),
+        ("samples", ctypes.c_int32),
     )
 
 
@@ -38,7 +43,8 @@ class _Arguments(ctypes.Structure):
 class WinogradInput(WinogradStage):
     """Units are tiles. A span fills V, and `tile_exponents` in a scaled domain, from row 0.
 
-    A tile's scale comes from `sample_peaks` where that is given, and else from its own values.
+    A tile's scale comes from `sample_peaks` where that is given, and else from its own values, which
+    will not do for a filter in pieces. A single row of peaks serves all samples.
     """
 
     kind = "input_transform"
@@ -47,6 +53,12 @@ class WinogradInput(WinogradStage):
     v: Buffer
     tile_exponents: Buffer | None
     sample_peaks: Buffer | None
+    role: str = "input"  # or "gradient", where x is dy
+    chunk_rows: int = 0  # a GPU's V lies in chunks of this many tiles, and zeros fill up the last
+
+    @property
+    def pieces(self) -> int:
+        return self.tiling.pieces if self.role == "input" else 1
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -58,15 +70,16 @@ class WinogradInput(WinogradStage):
 
     @property
     def extent(self) -> int:
-        return self.tiling.tiles
+        return round_up(self.tiling.tiles, self.chunk_rows or 1)
 
     @property
     def flops(self) -> int:
-        return self.tiling.transform_flops("input") * self.extent * self.x.spec.shape[1]
+        return self.tiling.transform_flops(self.role) * self.pieces * self.extent * self.x.spec.shape[1]
 
     @property
     def bytes_moved(self) -> int:
-        return self.x.spec.nbytes + self.bytes_over_all_tiles(self.v)
+        written = self.v.spec.nbytes if self.chunk_rows else self.bytes_over_all_tiles(self.v)
+        return self.x.spec.nbytes + written
 
     def run_cpu(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.cpu.winograd_input import run
@@ -74,8 +87,7 @@ class WinogradInput(WinogradStage):
         run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
-        x, positions = self.x.spec, self.tiling.positions
-        layout = DomainLayout.of(self.v, channels=x.shape[1] // self.v.spec.shape[1], parts=self.domain.parts)
+        x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
         row_length = layout.groups * layout.padded_channels
         # A block that transposes sees few channels, so it cannot find a tile's scale by itself.
         transposes = not x.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
@@ -93,19 +105,27 @@ class WinogradInput(WinogradStage):
             block = (team, max(1, _BLOCK_THREADS // team))
             blocks = ceil_div(span.length, block[1]) * rounds
         constants = {
-            **self.common_constants(layout),
+            **self.common_constants(layout, self.pieces),
             "Source": x.dtype,
             "Operand": self.domain.operand_dtype,
             "LANES": lanes,
             "THREAD_LIMIT": thread_limit,
             "WHOLE_TILES": row_length <= block[0] * lanes,
+            "SCANNED": self.sample_peaks is not None,
             "MOST_PEAKS": MOST_PARTS,
+            "CHUNKED": self.chunk_rows > 0,
+            "LOW_PART": 0 if self.role == "input" else 1,
         }
+        peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
         arguments = _Arguments(
             x_strides=TensorStrides.of(x),
             layout=layout,
-            grid=TileGrid.of(self.tiling, span, over_input=True),
-            peaks_per_sample=self.sample_peaks.spec.shape[1] if self.sample_peaks else 0,
+            grid=TileGrid.of(self.tiling, span, over_input=self.role == "input"),
+            pieces=Pieces.of(self.tiling),
+            peaks_per_sample=peaks_per_sample,
+            peaks_stride=peaks_per_sample if peak_rows > 1 else 0,
+            chunk_rows=self.chunk_rows,
+            samples=self.tiling.batch,
         )
         return kernel_launch(
             "winograd_input_transposing" if transposes else "winograd_input",
@@ -117,10 +137,18 @@ class WinogradInput(WinogradStage):
                 "tile_exponents": self.tile_exponents,
                 "sample_peaks": self.sample_peaks,
             },
-            blocks=blocks,
+            blocks=blocks * self.pieces,
             block=block,
-            declarations=self.matrix_declarations("input"),
+            declarations=self.matrix_declarations(self.role),
         )
+
+    def _layout(self) -> DomainLayout:
+        channels = self.x.spec.shape[1] // self.v.spec.shape[1]
+        if not self.chunk_rows:
+            return DomainLayout.of(self.v, channels=channels, parts=self.domain.parts, pieces=self.pieces)
+        layout = DomainLayout.of(self.v, channels=channels, pieces=self.pieces)
+        layout.part_stride = self.chunk_rows * layout.row_stride
+        return layout
 
 
 def _thread_limit(values_per_thread: int) -> int:

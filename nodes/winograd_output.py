@@ -38,7 +38,7 @@ class _Arguments(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WinogradOutput(WinogradStage):
-    """Units are tiles. A span reads M and `tile_exponents` from row 0. The residual has y's shape and type."""
+    """Units are tiles. A span reads M and `tile_exponents` from row 0. The residual is of y's type."""
 
     kind = "output_transform"
 

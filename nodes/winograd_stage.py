@@ -1,8 +1,12 @@
-"""What the three Winograd transforms share: their buffers' layout and their kernels' common arguments.
+"""What the Winograd transforms share: their buffers' layout and their kernels' common arguments.
 
 With P positions in a tile, G groups, and C and K channels in a group (padded with zeros):
 
-    V  (P, G, tiles, parts·C)      U  (P, G, K, parts·C)      M  (P, G, tiles, K)
+    V  (P, G, tiles, parts·pieces·C)      U  (P, G, K, parts·pieces·C)      M  (P, G, tiles, K)
+
+A weight gradient sums over chunks of tiles, and transforms dy into D:
+
+    V  (P, G, chunks·parts·tiles, pieces·C)      D  (the same, K)      M  (P, G·chunks, K, pieces·C)
 
 The last axis is contiguous; the other strides are the buffer's own.
 """
@@ -11,10 +15,10 @@ import ctypes
 from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Node, Span
-from graphconv.nodes.launches import WARP, Constants
+from graphconv.nodes.launches import RANGE_CONSTANTS, WARP, Constants
 from graphconv.nodes.matrix_source import declare_matrix
 from graphconv.tensors import TensorSpec
-from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS, Domain
+from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
 _STATIC_SHARED_BYTES = 48 << 10
@@ -34,15 +38,33 @@ class DomainLayout(ctypes.Structure):
         ("position_stride", ctypes.c_int64),
         ("group_stride", ctypes.c_int64),
         ("row_stride", ctypes.c_int64),
+        ("part_stride", ctypes.c_int64),
         ("groups", ctypes.c_int32),
         ("channels", ctypes.c_int32),
         ("padded_channels", ctypes.c_int32),
     )
 
     @classmethod
-    def of(cls, buffer: Buffer, *, channels: int, parts: int = 1) -> "DomainLayout":
+    def of(cls, buffer: Buffer, *, channels: int, parts: int = 1, pieces: int = 1) -> "DomainLayout":
+        """`parts` are those that lie side by side in a row."""
         _, groups, _, row_length = buffer.spec.shape
-        return cls(*buffer.spec.strides[:3], groups, channels, row_length // parts)
+        part_length = row_length // parts
+        return cls(*buffer.spec.strides[:3], part_length, groups, channels, part_length // pieces)
+
+
+class Pieces(ctypes.Structure):
+    _fields_ = (
+        ("counts", ctypes.c_int32 * 3),
+        ("steps", ctypes.c_int32 * 3),
+        ("filter_size", ctypes.c_int32 * 3),
+    )
+
+    @classmethod
+    def of(cls, tiling: Tiling) -> "Pieces":
+        axes = tiling.three_axes
+        return cls(
+            tuple(axis.pieces for axis in axes), tiling.piece_steps, tuple(axis.filter_size for axis in axes)
+        )
 
 
 class TileGrid(ctypes.Structure):
@@ -72,19 +94,19 @@ class WinogradStage(Node):
     tiling: Tiling
     domain: Domain
 
-    def common_constants(self, layout: DomainLayout) -> Constants:
+    def common_constants(self, layout: DomainLayout, pieces: int = 1) -> Constants:
         return {
             "RANK": len(self.tiling.axes),
             "DILATED": any(axis.dilation > 1 for axis in self.tiling.axes),
             "GROUPED": layout.groups > 1,
+            "PIECED": pieces > 1,
             "SCALED": self.domain.is_scaled,
             "SPLIT": self.domain is Domain.SPLIT,
-            "RANGE_BITS": RANGE_BITS,
-            "LARGEST_EXPONENT": LARGEST_EXPONENT,
+            **RANGE_CONSTANTS,
         }
 
     def matrix_declarations(self, role: str) -> str:
-        """The "input", "filter" or "output" matrix of each axis as a C++ type."""
+        """Each axis's matrix of that role as a C++ type."""
         axes = zip("DHW", self.tiling.three_axes, strict=True)
         return "\n".join(declare_matrix(f"Matrix{letter}", axis.transform, role) for letter, axis in axes)
 

@@ -3,24 +3,22 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.devices import Device
+from graphconv.dtypes import DType
 from graphconv.nodes.base import Step
 from graphconv.problems import ConvProblem, Direction
-from graphconv.solvers import winograd_cpu, winograd_gpu
+from graphconv.solvers import winograd_cpu, winograd_gpu, winograd_weights
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
-from graphconv.tensors import Shape
+from graphconv.solvers.rearranging import swapped_filters
+from graphconv.tensors import TensorSpec
+from graphconv.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
 from graphconv.winograd.domains import Domain
-from graphconv.winograd.error_model import predicted_error
+from graphconv.winograd.error_model import predicted_error, predicted_weight_error
 from graphconv.winograd.tiling import Tiling
 
-# Larger transforms lose too many digits, and larger tiles do not fit in a GPU thread's registers.
-_LARGEST_TRANSFORM = 8
-_MOST_POSITIONS = 64
-_TILE_SIZES = range(2, 7)
-
-# Kernels number tiles, and the elements along an axis, with 32-bit integers.
+# Kernels number tiles, the elements along an axis and those of a filter with 32-bit integers.
 _INDEX_LIMIT = 2**30
 
 
@@ -33,9 +31,14 @@ class WinogradVariant(Variant):
 
     @property
     def name(self) -> str:
-        tile = "x".join(str(axis.transform.outputs) for axis in self.tiling.axes)
-        return f"winograd_{tile}_{self.domain}"
+        axes = self.tiling.axes
+        tile = "x".join(str(axis.transform.outputs) for axis in axes)
+        # A tile of 1 already says that each tap is a piece.
+        is_cut = any(axis.pieces > 1 and axis.transform.outputs > 1 for axis in axes)
+        return f"winograd_{tile}_{self.domain}{'_pieces' if is_cut else ''}"
 
+
+class Forward(WinogradVariant):
     @property
     def error(self) -> float:
         problem = self.problem
@@ -55,48 +58,92 @@ class WinogradVariant(Variant):
         return steps
 
 
+class DataGradient(Forward):
+    """`problem` is the forward convolution of dy that gives dx."""
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        if self.tiling.tiles == 0:
+            return []
+        filters, swap = swapped_filters(site, self.device, mirrored=True, channels_last=False)
+        forward = replace(site, problem=self.problem, x=site.y, w=filters, y=site.x)
+        return [swap, *super().lower(forward, in_flight)]
+
+
+class WeightGradient(WinogradVariant):
+    """The tile is that of dy. The work is not sliced."""
+
+    @property
+    def error(self) -> float:
+        run = winograd_weights.summed_run(self.problem, self.tiling, self.domain, self.device)
+        return predicted_weight_error(self.tiling, self.domain, run, self.problem.w.dtype, self.device)
+
+    @property
+    def units(self) -> int:
+        return 1
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        return winograd_weights.arrange(site, self.tiling, self.domain, self.device)
+
+
 class StagedWinograd(Solver):
     name = "winograd"
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if refusal := unsupported_device(device):
             return refusal
-        if problem.direction is not Direction.FORWARD:
-            return "computes the forward direction only"
+        if problem.sources[0].dtype is DType.INT8:
+            return "is not exact for int8: its transforms round"
         if set(problem.stride) != {1}:
             return f"needs stride 1, not {problem.stride}"
-        tiles = _tiles(problem)
-        if not tiles:
-            return (
-                f"has no tile for a filter of {problem.filter_shape}: a transformed tile holds at most "
-                f"{_LARGEST_TRANSFORM} values along an axis and {_MOST_POSITIONS} in all"
-            )
-        reach = max(*problem.x.shape[1:], *problem.y.shape[1:], *itertools.chain(*problem.padding))
-        if (
-            max(Tiling.of(problem, tiles[0]).tiles, reach, max(problem.dilation) * _LARGEST_TRANSFORM)
-            > _INDEX_LIMIT
-        ):
+        if problem.direction is Direction.BACKWARD_WEIGHTS and problem.x.size == 0:
+            return "has no tiles to sum over in an empty batch"
+        if not candidate_tilings(problem):
+            return f"would cut a filter of {problem.filter_shape} into more than {MOST_PIECES} pieces an axis"
+        if not _tilings(_tiled_problem(problem)):
             return (
                 f"takes at most {_INDEX_LIMIT:,} tiles, and as many elements along an axis: split the input"
             )
         return None
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        for tile in _tiles(problem):
-            tiling = Tiling.of(problem, tile)
-            for domain in Domain:
-                yield WinogradVariant(problem, device, tiling, domain)
+        tiled = _tiled_problem(problem)
+        for tiling in _tilings(tiled):
+            if problem.direction is Direction.BACKWARD_WEIGHTS:
+                for domain in winograd_weights.domains(device):
+                    yield WeightGradient(tiled, device, tiling, domain)
+            else:
+                kind = Forward if problem.direction is Direction.FORWARD else DataGradient
+                for domain in Domain:
+                    yield kind(tiled, device, tiling, domain)
 
 
-def _tiles(problem: ConvProblem) -> list[Shape]:
-    """The output tiles to consider, the smallest first."""
-    per_axis = [
-        [size for size in _TILE_SIZES if size + taps - 1 <= _LARGEST_TRANSFORM] if taps > 1 else [1]
-        for taps in problem.filter_shape
-    ]
+def _tiled_problem(problem: ConvProblem) -> ConvProblem:
+    """A data gradient convolves dy with mirrored filters. Where the padding exceeds them, it crops dy."""
+    if problem.direction is not Direction.BACKWARD_DATA:
+        return problem
+    padding = tuple(
+        ((taps - 1) * step - before, (taps - 1) * step - after)
+        for taps, step, (before, after) in zip(
+            problem.filter_shape, problem.dilation, problem.padding, strict=True
+        )
+    )
+    w = TensorSpec.dense(
+        (problem.x.shape[1], problem.group_out_channels, *problem.filter_shape), problem.w.dtype
+    )
+    return replace(problem, x=problem.y, w=w, y=problem.x, padding=padding, direction=Direction.FORWARD)
+
+
+def _tilings(problem: ConvProblem) -> list[Tiling]:
+    """The candidates that kernels can index."""
+    largest = max(
+        *problem.x.shape[1:],
+        *problem.y.shape[1:],
+        *map(abs, itertools.chain(*problem.padding)),
+        max(problem.dilation) * LARGEST_TRANSFORM,
+        math.prod(problem.w.shape[1:]),
+    )
     return [
-        tile
-        for tile in itertools.product(*per_axis)
-        if math.prod(size + taps - 1 for size, taps in zip(tile, problem.filter_shape, strict=True))
-        <= _MOST_POSITIONS
+        tiling
+        for tiling in candidate_tilings(problem)
+        if max(largest, tiling.tiles * tiling.pieces) <= _INDEX_LIMIT
     ]

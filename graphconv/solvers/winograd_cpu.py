@@ -16,7 +16,7 @@ from graphconv.nodes.range_scan import parts_per_sample
 from graphconv.sizes import ceil_div, round_up
 from graphconv.solvers import cpu_cost
 from graphconv.solvers.base import Site
-from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes
+from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes, with_dense_samples
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
@@ -29,7 +29,12 @@ _LEAST_SECONDS_PER_THREAD = 2 * cpu_cost.WAKE_SECONDS
 
 
 def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
-    threads = _useful_threads(site, tiling, device)
+    site, copies = with_dense_samples(site, device) if domain.is_scaled else (site, [])
+    return copies + _stages(site, tiling, domain, device, in_flight)
+
+
+def _stages(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
+    threads = useful_threads(site, tiling, device)
     rows = _preferred_rows(site, tiling, device)
     if in_flight < tiling.tiles:
         threads = min(threads, in_flight)
@@ -43,13 +48,13 @@ def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_fligh
     return _in_slices(site, tiling, domain, device, threads, rows)
 
 
-def _useful_threads(site: Site, tiling: Tiling, device: Device) -> int:
+def useful_threads(site: Site, tiling: Tiling, device: Device) -> int:
     problem = site.problem
     seconds = cpu_cost.rough_seconds(
         device,
         rows=tiling.tiles,
         matrices=tiling.positions * problem.groups,
-        depth=problem.group_in_channels,
+        depth=tiling.pieces * problem.group_in_channels,
         columns=problem.group_out_channels,
     )
     return max(1, min(device.processors, int(seconds / _LEAST_SECONDS_PER_THREAD)))
@@ -58,8 +63,8 @@ def _useful_threads(site: Site, tiling: Tiling, device: Device) -> int:
 def _preferred_rows(site: Site, tiling: Tiling, device: Device) -> int:
     """As many tiles as a thread's cache holds of V and M; or more, until they outweigh U twice over."""
     problem = site.problem
-    depth, columns = problem.group_in_channels, problem.group_out_channels
-    row_length = round_up(problem.x.shape[1], layout.LANES) + round_up(problem.y.shape[1], layout.LANES)
+    depth, columns = tiling.pieces * problem.group_in_channels, problem.group_out_channels
+    row_length = sum(round_up(problem.groups * length, layout.LANES) for length in (depth, columns))
     cached = device.cache_bytes // (tiling.positions * row_length * layout.FLOAT_BYTES)
     return max(1, cached, min(_AMPLE_ROWS, 2 * depth * columns // (depth + columns)))
 
@@ -92,6 +97,16 @@ def _seconds(steps: list[Step], device: Device) -> float:
     return sum(cpu_cost.step_seconds(step, device) for step in steps)
 
 
+def tile_major(buffer: Buffer, pieces: int = 1) -> Buffer:
+    """V or M laid out for the CPU."""
+    spec = layout.tile_major(buffer.spec.shape, buffer.spec.dtype, pieces)
+    if pieces == 1:
+        return replace(buffer, spec=spec)
+    # The last piece's last vector is not aligned, so it may reach past the rounding of the buffer's size.
+    padded = TensorSpec.dense((spec.shape[2], spec.strides[2]), spec.dtype)
+    return replace(buffer, spec=padded).view(spec.shape, spec.strides)
+
+
 def _nodes(
     site: Site, tiling: Tiling, domain: Domain, device: Device, *, rows: int, copies: int, workers: int
 ) -> WinogradNodes:
@@ -106,10 +121,7 @@ def _nodes(
         scan_parts=parts_per_sample(problem.x, device.processors),
         filter_order=layout.FILTER_ORDER,
     )
-    v, m = (
-        replace(buffer, spec=layout.tile_major(buffer.spec.shape, buffer.spec.dtype))
-        for buffer in (nodes.gemm.v, nodes.gemm.m)
-    )
+    v, m = tile_major(nodes.gemm.v, tiling.pieces), tile_major(nodes.gemm.m)
 
     def scratch(role: str, size: int) -> Buffer:
         return site.new_buffer(f"{role}_scratch", TensorSpec.dense((size,), DType.UINT8), workers)
@@ -119,7 +131,7 @@ def _nodes(
     output_bytes = layout.output_strip_bytes(tiling, problem.y, rows)
     gemm_scratch = None
     if domain.is_scaled:
-        input_bytes += layout.padded_bytes(layout.staging(v.spec, domain.parts))
+        input_bytes += layout.padded_bytes(layout.staging(v.spec, domain.parts, tiling.pieces))
         output_bytes += layout.padded_bytes(layout.staging(m.spec))
         widened = layout.widened_shapes(problem.groups, rows, nodes.gemm.depth, nodes.gemm.columns)
         gemm_scratch = scratch("gemm", layout.FLOAT_BYTES * sum(map(math.prod, widened)))

@@ -7,6 +7,8 @@ Scales are powers of two, stored as exponents, so scaling rounds nothing:
 - The transforms cannot enlarge either, so V and U fit in fp16, and V·U is below 2^(2·RANGE_BITS).
 - The GEMM multiplies by 2^-RANGE_BITS, so M fits too. The output transform undoes all three.
 
+A weight gradient sums over tiles, so there x and dy each have one scale. Its M is fp32, and takes no factor.
+
 A stored exponent e means that the data was multiplied by 2^e.
 """
 

@@ -19,11 +19,11 @@ class Factors(NamedTuple):
 
 
 def factors(transform: Transform, role: str) -> Factors:
-    """Of the "input", "filter" or "output" matrix."""
-    if role == "output":  # here it is the columns that belong to the points
-        halves, butterflies = _split_pairs(_transposed(transform.output))
-        return Factors(Fraction(1), _transposed(butterflies), _transposed(halves))
+    """Of the matrix that has `role`."""
     matrix: Matrix = getattr(transform, role)
+    if role in ("output", "filter_gradient"):  # here it is the columns that belong to the points
+        halves, butterflies = _split_pairs(_transposed(matrix))
+        return Factors(Fraction(1), _transposed(butterflies), _transposed(halves))
     gain = _leading(matrix[0]) if role == "input" else Fraction(1)
     return Factors(gain, *_split_pairs(tuple(tuple(entry / gain for entry in row) for row in matrix)))
 

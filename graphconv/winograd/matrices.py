@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
+# The names of a transform's matrices, which say what each is applied to or gives.
+ROLES = ("input", "filter", "output", "gradient", "filter_gradient")
+
 # The positive interpolation points with the least error, by transform size m + r − 1.
 # Each comes with its negative; infinity is always a point, and zero is one where the size is even.
 _POSITIVE_POINTS = {
@@ -44,13 +47,25 @@ class Transform:
     def size(self) -> int:
         return len(self.input)
 
+    # The weight gradient is F(r, m), with a tile of dy as its filter. The points are the same, and so is Bᵀ.
+
+    @property
+    def gradient(self) -> Matrix:
+        """For a tile of dy: size × m."""
+        return transform(self.taps, self.outputs).filter
+
+    @property
+    def filter_gradient(self) -> Matrix:
+        """From the summed products to dw: r × size."""
+        return transform(self.taps, self.outputs).output
+
     @functools.cached_property
     def nonzeros(self) -> dict[str, int]:
         """Multiplications in one application of each matrix."""
-        return {role: int(np.count_nonzero(self.array(role))) for role in ("input", "filter", "output")}
+        return {role: int(np.count_nonzero(self.array(role))) for role in ROLES}
 
     def array(self, role: str) -> NDArray[np.float64]:
-        """The "input", "filter" or "output" matrix as floats."""
+        """The matrix of one of the ROLES, as floats."""
         return np.array(getattr(self, role), dtype=np.float64)
 
 

@@ -5,19 +5,30 @@ import math
 from dataclasses import dataclass
 
 from graphconv.problems import ConvProblem
+from graphconv.sizes import ceil_div
 from graphconv.tensors import Shape
 from graphconv.winograd.matrices import Transform, transform
 
 
 @dataclass(frozen=True)
 class AxisTiling:
-    """Dilation d makes d interleaved dense problems, whose tiles alternate along the axis."""
+    """Dilation d makes d interleaved dense problems, whose tiles alternate along the axis.
+
+    A filter longer than the transform's is cut into pieces, each with its own window of x, that count as
+    further input channels. The last piece ends in `zero_taps` zeros.
+    """
 
     transform: Transform
     input_size: int
     output_size: int
     pad_before: int
     dilation: int
+    pieces: int = 1
+    zero_taps: int = 0
+
+    @property
+    def filter_size(self) -> int:
+        return self.pieces * self.transform.taps - self.zero_taps
 
     @property
     def tiles(self) -> int:
@@ -34,22 +45,25 @@ _UNIT_AXIS = AxisTiling(transform(1, 1), input_size=1, output_size=1, pad_before
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles are numbered row-major over (sample, axes...), and positions in a tile row-major over the axes."""
+    """Tiles are numbered row-major over (sample, axes...), and positions in a tile over the axes."""
 
     batch: int
     axes: tuple[AxisTiling, ...]
 
     @classmethod
-    def of(cls, problem: ConvProblem, tile: Shape) -> "Tiling":
+    def of(cls, problem: ConvProblem, tile: Shape, piece: Shape | None = None) -> "Tiling":
+        """`piece` is the shape that the filter is cut into, if it is cut."""
         axes = (
             AxisTiling(
-                transform(outputs, problem.filter_shape[axis]),
+                transform(outputs, taps),
                 input_size=problem.x.shape[2 + axis],
                 output_size=problem.y.shape[2 + axis],
                 pad_before=problem.padding[axis][0],
                 dilation=problem.dilation[axis],
+                pieces=ceil_div(problem.filter_shape[axis], taps),
+                zero_taps=-problem.filter_shape[axis] % taps,
             )
-            for axis, outputs in enumerate(tile)
+            for axis, (outputs, taps) in enumerate(zip(tile, piece or problem.filter_shape, strict=True))
         )
         return cls(problem.x.shape[0], tuple(axes))
 
@@ -67,12 +81,30 @@ class Tiling:
         """Values in a transformed tile, which is the number of GEMMs per group."""
         return math.prod(axis.transform.size for axis in self.axes)
 
+    @functools.cached_property
+    def pieces(self) -> int:
+        return math.prod(axis.pieces for axis in self.axes)
+
+    @functools.cached_property
+    def piece_steps(self) -> Shape:
+        """How far apart neighbouring pieces' numbers are along each of the three axes.
+
+        Pieces count from the filter's end, and the axes with zero taps run slowest, so the GEMM meets the
+        zeros first. Tensor cores add a zero without drift: later, that would shrink a tile's positions
+        unequally, and the output transform would amplify the difference.
+        """
+        axes = self.three_axes
+        order = sorted(range(3), key=lambda index: axes[index].zero_taps > 0)
+        return tuple(
+            math.prod(axes[faster].pieces for faster in order[: order.index(index)]) for index in range(3)
+        )
+
     @property
     def tile_outputs(self) -> int:
         return math.prod(axis.transform.outputs for axis in self.axes)
 
     def transform_flops(self, role: str) -> int:
-        """The work to apply the "input", "filter" or "output" matrices to one tile, axis after axis."""
+        """The work to apply the matrices of `role` to one tile, axis after axis."""
         matrices = [getattr(axis.transform, role) for axis in self.axes]
         total = 0
         for index, axis in enumerate(self.axes):

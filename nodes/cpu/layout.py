@@ -59,19 +59,21 @@ def output_strip_bytes(tiling: Tiling, y: TensorSpec, rows: int) -> int:
 
 
 def filter_strip_shape(tiling: Tiling, filters: int) -> StripShape:
-    """Here a tile is one input channel's taps, and the lanes are output channels."""
+    """Here a tile is one piece's taps, and the lanes are w's output channels or dw's input channels."""
     lanes = min(_FILTERS_IN_STRIP, round_up(filters, LANES))
     taps = math.prod(axis.transform.taps for axis in tiling.axes)
     return StripShape(1, lanes, (tiling.positions + taps) * lanes * FLOAT_BYTES)
 
 
-def tile_major(shape: Shape, dtype: DType) -> TensorSpec:
+def tile_major(shape: Shape, dtype: DType, pieces: int = 1) -> TensorSpec:
     """V or M, (P, G, tiles, channels), with each tile in one piece.
 
     A position's groups lie end to end, padded to whole vectors, so the transforms need not know of groups.
+    Pieces are written one by one, and the last one's last vector may need room beyond that.
     """
     positions, groups, _, channels = shape
-    position_stride = round_up(groups * channels, LANES)
+    overrun = -(channels // pieces) % LANES if pieces > 1 else 0
+    position_stride = round_up(groups * channels + overrun, LANES)
     units = ceil_div(positions * position_stride * dtype.itemsize, _TILE_ALIGNMENT) | 1
     tile_stride = units * _TILE_ALIGNMENT // dtype.itemsize
     return TensorSpec(shape, dtype, (position_stride, channels, tile_stride, 1))
@@ -82,10 +84,10 @@ def padded_bytes(spec: TensorSpec) -> int:
     return spec.shape[2] * spec.byte_strides[2]
 
 
-def staging(buffer: TensorSpec, parts: int = 1) -> TensorSpec:
+def staging(buffer: TensorSpec, parts: int = 1, pieces: int = 1) -> TensorSpec:
     """The fp32 twin of a scaled V or M, which follows the strips in the node's scratch."""
     *stack, channels = buffer.shape
-    return tile_major((*stack, channels // parts), DType.FLOAT32)
+    return tile_major((*stack, channels // parts), DType.FLOAT32, pieces)
 
 
 def widened_shapes(groups: int, rows: int, depth: int, columns: int) -> tuple[Shape, Shape, Shape]:

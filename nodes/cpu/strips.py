@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from graphconv.nodes.base import Buffer, Memory, Node, Span
 from graphconv.nodes.cpu.codelets import codelet_number
 from graphconv.nodes.cpu.compiling import helper
-from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, strip_shape, tile_major
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, strip_shape
 from graphconv.nodes.cpu.vectors import FLOAT32, TYPE_CODES
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.tiling import Tiling
@@ -21,6 +21,11 @@ class Axis(NamedTuple):
     codelet: int
     outputs: int
     size: int  # of the transform
+    window: int  # the elements that a tile takes from the tensor
+    taps: int  # of a piece
+    pieces: int
+    piece_step: int
+    filter_size: int
     tiles: int
     dilation: int
     shift: int  # from a tile's first output back to its first element in the tensor
@@ -65,12 +70,17 @@ def grid_of(tiling: Tiling, role: str) -> Grid:
                 codelet_number(role, axis.transform),
                 axis.transform.outputs,
                 axis.transform.size,
+                axis.transform.size if over_input else axis.transform.outputs,
+                axis.transform.taps,
+                1 if role == "gradient" else axis.pieces,  # all pieces share dy's tiles
+                piece_step,
+                axis.filter_size,
                 axis.tiles,
                 axis.dilation,
                 shift=axis.pad_before if over_input else 0,
                 length=axis.input_size if over_input else axis.output_size,
             )
-            for axis in tiling.three_axes
+            for axis, piece_step in zip(tiling.three_axes, tiling.piece_steps, strict=True)
         )
     )
 
@@ -95,7 +105,7 @@ def lies_like_strip(tiling: Tiling, spec: TensorSpec) -> bool:
 
 def tile_steps(spec: TensorSpec) -> tuple[int, int]:
     """Bytes between the positions, and between the tiles, of V or M."""
-    assert spec == tile_major(spec.shape, spec.dtype), "the CPU's transforms need a tile-major V and M"
+    assert spec.strides[1::2] == (spec.shape[3], 1), "the CPU's transforms need a tile-major V and M"
     return spec.byte_strides[0], spec.byte_strides[2]
 
 
@@ -142,6 +152,30 @@ def strip_from(grid: Grid, tile: int, start: int, end: int, most_tiles: int) -> 
         _first_element(grid.depth, plane % grid.depth.tiles),
         _first_element(grid.height, line % grid.height.tiles),
         _first_element(width, column),
+    )
+
+
+@helper
+def first_taps(grid: Grid, piece: int) -> tuple[int, int, int]:
+    """Where a piece starts in the filter."""
+    return _first_tap(grid.depth, piece), _first_tap(grid.height, piece), _first_tap(grid.width, piece)
+
+
+@helper
+def _first_tap(axis: Axis, piece: int) -> int:
+    return (axis.pieces - 1 - piece // axis.piece_step % axis.pieces) * axis.taps
+
+
+@helper
+def filter_piece(grid: Grid, w: Strides, piece: int) -> tuple[int, int, int, int]:
+    """Bytes from a filter's first tap to a piece's, and how many of its taps exist along each axis."""
+    depth, height, width = grid
+    plane, line, tap = first_taps(grid, piece)
+    return (
+        plane * w.depth + line * w.height + tap * w.width,
+        min(depth.taps, depth.filter_size - plane),
+        min(height.taps, height.filter_size - line),
+        min(width.taps, width.filter_size - tap),
     )
 
 

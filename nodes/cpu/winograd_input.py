@@ -17,6 +17,7 @@ from graphconv.nodes.cpu.strips import (
     Strip,
     address_of,
     first_row,
+    first_taps,
     grid_of,
     lies_like_strip,
     once_per_node,
@@ -34,7 +35,9 @@ class _Transform(NamedTuple):
     grid: Grid
     x: Strides
     x_lies_like_strip: bool
-    channels: int
+    runs: int  # of x's channels that lie side by side in V too: the groups, if pieces come between them
+    run_channels: int
+    pieces: int
     strip: layout.StripShape
     position_step: int
     tile_step: int
@@ -66,14 +69,17 @@ def run(node: WinogradInput, memory: Memory, span: Span) -> None:
 @once_per_node
 def _transform_of(node: WinogradInput) -> _Transform:
     x = node.x.spec
-    target = layout.staging(node.v.spec, node.domain.parts)
+    runs = node.v.spec.shape[1] if node.pieces > 1 else 1
+    target = layout.staging(node.v.spec, node.domain.parts, node.pieces)
     strip = layout.strip_shape(node.tiling, x, node.v.spec.shape[2])
     assert node.domain.is_scaled or tile_steps(target) == tile_steps(node.v.spec)
     return _Transform(
-        grid_of(node.tiling, "input"),
+        grid_of(node.tiling, node.role),
         strides_of(x),
-        lies_like_strip(node.tiling, x),
-        x.shape[1],
+        runs == 1 and lies_like_strip(node.tiling, x),
+        runs,
+        x.shape[1] // runs,
+        node.pieces,
         strip,
         *tile_steps(target),
     )
@@ -82,7 +88,7 @@ def _transform_of(node: WinogradInput) -> _Transform:
 @once_per_node
 def _rounding_of(node: WinogradInput) -> _Rounding:
     assert node.sample_peaks is not None, "the CPU scales by sample"
-    staging = layout.staging(node.v.spec, node.domain.parts)
+    staging = layout.staging(node.v.spec, node.domain.parts, node.pieces)
     positions, groups, _, channels = staging.shape
     return _Rounding(
         (positions, groups, channels),
@@ -101,25 +107,43 @@ def _transform(job: _Transform, x: int, v: int, scratch: int, start: int, count:
         strip = strip_from(job.grid, tile, start, start + count, job.strip.tiles)
         if strip.tiles == 0:
             continue
-        pixels = (strip.tiles - 1) * width.outputs + width.size
-        for channel in range(0, job.channels, job.strip.channels):
-            channels = min(job.strip.channels, job.channels - channel)
-            vectors = (channels + LANES - 1) // LANES
-            pixel = vectors * VECTOR_BYTES
-            row = row_step(pixels * pixel)
-            _fill_strip(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
-            for index in range(strip.tiles):
-                apply_matrix(
-                    width.codelet,
-                    scratch + index * width.outputs * pixel,
-                    pixel,
-                    v + (tile - start + index * width.dilation) * job.tile_step + channel * FLOAT_BYTES,
-                    job.position_step,
-                    vectors,
-                    depth.size * height.size,
-                    row,
-                    width.size * job.position_step,
-                )
+        # In the order of V's columns, as a part of a vector is written whole and spoils those after it.
+        for index in range(job.runs * job.pieces):
+            plane, line, tap = first_taps(job.grid, index % job.pieces)
+            moved = Strip(
+                strip.tiles,
+                strip.sample,
+                strip.depth + plane * depth.dilation,
+                strip.height + line * height.dilation,
+                strip.width + tap * width.dilation,
+            )
+            source = x + index // job.pieces * job.run_channels * job.x.channel
+            target = v + (tile - start) * job.tile_step + index * job.run_channels * FLOAT_BYTES
+            _transform_strip(job, moved, source, target, scratch)
+
+
+@helper
+def _transform_strip(job: _Transform, strip: Strip, x: int, v: int, scratch: int) -> None:
+    depth, height, width = job.grid
+    pixels = (strip.tiles - 1) * width.outputs + width.window
+    for channel in range(0, job.run_channels, job.strip.channels):
+        channels = min(job.strip.channels, job.run_channels - channel)
+        vectors = (channels + LANES - 1) // LANES
+        pixel = vectors * VECTOR_BYTES
+        row = row_step(pixels * pixel)
+        _fill_strip(job, strip, x + channel * job.x.channel, scratch, pixels, channels)
+        for index in range(strip.tiles):
+            apply_matrix(
+                width.codelet,
+                scratch + index * width.outputs * pixel,
+                pixel,
+                v + index * width.dilation * job.tile_step + channel * FLOAT_BYTES,
+                job.position_step,
+                vectors,
+                depth.size * height.size,
+                row,
+                width.size * job.position_step,
+            )
 
 
 @helper
@@ -141,7 +165,7 @@ def _fill_strip(job: _Transform, strip: Strip, x: int, target: int, pixels: int,
         job.x_lies_like_strip
         and _is_inside(depth, strip.depth, 0)
         and _is_inside(height, strip.height, 0)
-        and _is_inside(height, strip.height, height.size - 1)
+        and _is_inside(height, strip.height, height.window - 1)
     )
     for z in range(depth.size):
         for y in range(height.size):
@@ -169,7 +193,7 @@ def _fill_strip(job: _Transform, strip: Strip, x: int, target: int, pixels: int,
 
 @helper
 def _is_inside(axis: Axis, first: int, step: int) -> bool:
-    return 0 <= first + step * axis.dilation < axis.length
+    return step < axis.window and 0 <= first + step * axis.dilation < axis.length
 
 
 @helper

@@ -46,7 +46,7 @@ class Cublas:
         def operand(matrices: Matrices) -> tuple[int, int, int, int]:
             dtype = matrices.buffer.spec.dtype
             address = address_of(matrices.buffer, addresses) + matrices.offset * dtype.itemsize
-            return address, _DATA_TYPES[dtype], matrices.row_stride, matrices.matrix_stride
+            return address, _DATA_TYPES[dtype], matrices.line_stride, matrices.matrix_stride
 
         alpha, beta = ctypes.c_float(gemm.factor), ctypes.c_float(0)
         # fp32 means fp32: the pedantic type keeps environment variables from bringing in TF32.
@@ -55,8 +55,8 @@ class Cublas:
             # cuBLAS is column-major, so it computes productᵀ = right · leftᵀ.
             cublas.gemm_strided_batched_ex(
                 self._handle,
-                cublas.Operation.T,
-                cublas.Operation.N,
+                cublas.Operation.N if gemm.right.column_major else cublas.Operation.T,
+                cublas.Operation.T if gemm.left.column_major else cublas.Operation.N,
                 gemm.columns,
                 gemm.rows,
                 gemm.depth,
