@@ -107,6 +107,7 @@ PRESETS = {
         shared_memory_bytes=shared_kib << 10,
     )
     for key, name, capability, processors, megahertz, gigabytes_per_second, cache_mib, shared_kib in (
+        ("t4", "NVIDIA T4", (7, 5), 40, 1590, 320, 4, 64),  # too old: every solver refuses it
         ("a100", "NVIDIA A100", (8, 0), 108, 1410, 2039, 40, 163),
         ("l4", "NVIDIA L4", (8, 9), 58, 2040, 300, 48, 99),
         ("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, 1008, 72, 99),

@@ -11,14 +11,15 @@ from typing import Any
 from graphconv.dtypes import TENSOR_DTYPES, DType
 from graphconv.errors import GraphConvError, InvalidValueError
 from graphconv.graph import Graph
-from graphconv.problems import Direction, Padding, forward_problem
+from graphconv.operations import Value
+from graphconv.problems import ConvProblem, Direction, Padding, forward_problem
 from graphconv.sizes import format_bytes
 from graphconv.tensors import Shape, TensorSpec, parse_shape
 
 # Tens of thousands of records. Anything larger is some other file, such as a model.
 MOST_FILE_BYTES = 8 << 20
 
-RECORD_DTYPES = (*TENSOR_DTYPES, "int8")
+_GEOMETRY = ("padding", "stride", "dilation", "groups")
 
 
 @dataclass(frozen=True)
@@ -35,31 +36,54 @@ class ProblemRecord:
     set: str | None = None
     source: str | None = None
     dtype: str | None = None  # None leaves the type to the caller
-    direction: Direction = Direction.FORWARD
+    direction: Direction | None = None  # likewise
 
-    def graph(self, dtype: Any = None, *, channels_last: bool, weight: Any = None) -> Graph:
-        """A graph from input "x" and constant "w" to output "y".
+    @property
+    def direct_flops(self) -> int:
+        return self._forward().direct_flops
 
-        `dtype` overrides the record's, and float32 serves where neither is given. Without `weight`, "w" is
-        a stand-in that plans and profiles.
+    def graph(
+        self,
+        dtype: Any = None,
+        *,
+        channels_last: bool,
+        weight: Any = None,
+        direction: str | None = None,
+        constant_weight: bool = True,
+    ) -> Graph:
+        """A graph that takes "x" and "w" to "y", "dy" and "w" to "dx", or "x" and "dy" to "dw".
+
+        `dtype` and `direction` override the record's; float32 and forward serve where neither is given.
+        "w" is an input, or a constant that holds `weight`, or else a stand-in that plans and profiles.
         """
         dtype = (self.dtype or DType.FLOAT32) if dtype is None else dtype
-        if self.direction != Direction.FORWARD:
-            raise InvalidValueError(
-                f"no solver computes the direction {self.direction}: only forward can be planned"
-            )
-        if isinstance(dtype, str) and dtype not in TENSOR_DTYPES:
-            raise InvalidValueError(f"no solver takes {dtype}: use {_one_of(TENSOR_DTYPES)}")
+        direction = Direction(direction or self.direction or Direction.FORWARD)
         graph = Graph()
-        x = graph.input("x", self.x, dtype, channels_last=channels_last)
-        w = graph.constant("w", weight, shape=self.w if weight is None else None, dtype=dtype)
-        if w.shape != self.w:
-            raise InvalidValueError(f"the weight has shape {w.shape}, and {self.name!r} takes {self.w}")
-        y = graph.conv(
-            x, w, stride=self.stride, padding=self.padding, dilation=self.dilation, groups=self.groups
-        )
-        graph.output("y", y)
+
+        def source(name: str, shape: Shape) -> Value:
+            if name != "w" or not constant_weight:
+                return graph.input(name, shape, dtype, channels_last=channels_last)
+            w = graph.constant(name, weight, shape=shape if weight is None else None, dtype=dtype)
+            if w.shape != shape:
+                raise InvalidValueError(f"the weight has shape {w.shape}, and {self.name!r} takes {shape}")
+            return w
+
+        x, w, dy = ("x", self.x), ("w", self.w), ("dy", self._forward().y.shape)
+        if direction is Direction.FORWARD:
+            graph.output("y", graph.conv(source(*x), source(*w), **self._geometry))
+        elif direction is Direction.BACKWARD_DATA:
+            graph.output("dx", graph.conv_backward_data(source(*dy), source(*w), self.x, **self._geometry))
+        else:
+            graph.output("dw", graph.conv_backward_weights(source(*x), source(*dy), self.w, **self._geometry))
         return graph
+
+    @property
+    def _geometry(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _GEOMETRY}
+
+    def _forward(self) -> ConvProblem:
+        x, w = (TensorSpec.dense(shape, DType.FLOAT32) for shape in (self.x, self.w))
+        return forward_problem(x, w, **self._geometry)
 
 
 _KEYS = tuple(field.name for field in fields(ProblemRecord))
@@ -96,11 +120,11 @@ def parse_record(entry: object, where: str, *, default_name: str) -> ProblemReco
         given = _given_keys(entry)
         x, w = (TensorSpec.dense(_shape(given, key), DType.FLOAT32) for key in ("x", "w"))
         labels = {key: _text(given, key) for key in ("name", "set", "source")}
-        dtype = _choice(given, "dtype", RECORD_DTYPES)
-        direction = Direction(_choice(given, "direction", tuple(Direction)) or Direction.FORWARD)
+        dtype = _choice(given, "dtype", TENSOR_DTYPES)
+        direction = _choice(given, "direction", tuple(Direction))
     except GraphConvError as error:
         raise InvalidValueError(f"{where}: {error}") from None
-    geometry = {key: given[key] for key in ("padding", "stride", "dilation", "groups") if key in given}
+    geometry = {key: given[key] for key in _GEOMETRY if key in given}
     problem = forward_problem(x, w, **geometry, operation=where)
     return ProblemRecord(
         name=labels["name"] or default_name,
@@ -113,7 +137,7 @@ def parse_record(entry: object, where: str, *, default_name: str) -> ProblemReco
         set=labels["set"],
         source=labels["source"],
         dtype=dtype,
-        direction=direction,
+        direction=None if direction is None else Direction(direction),
     )
 
 

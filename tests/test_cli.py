@@ -164,8 +164,8 @@ def test_an_error_is_one_line_and_comes_before_any_output(run, line, code, cause
 
 
 def test_a_name_cannot_send_control_codes_to_the_terminal(run):
-    write_records({"name": "\x1b[2Jfine"}, {"name": "\x1b[2J\nbad", "dtype": "int8"})
-    out, err = run("plan layers.json", code=1)
+    write_records({"name": "\x1b[2Jfine"}, {"name": "\x1b[2J\nbad", "dtype": "bfloat16"})
+    out, err = run("plan layers.json --tolerance 1e-4", code=1)
     assert r"\x1b[2Jfine" in out
     assert "\x1b" not in out + err
 

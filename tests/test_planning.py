@@ -383,7 +383,7 @@ def test_no_variant_beats_the_rounding_of_its_result():
         gcv.plan(one_conv(dtype="bfloat16"), device="h100", tolerance=1e-3)
 
 
-@pytest.mark.parametrize("preset", [*PRESETS, "RTX 4090"])
+@pytest.mark.parametrize("preset", [*(preset for preset in PRESETS if preset != "t4"), "RTX 4090"])
 def test_every_preset_plans_and_refuses_to_run(preset):
     plan = gcv.plan(residual_tower(), device=preset)
     assert len(chosen(plan)) == 4

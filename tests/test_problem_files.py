@@ -132,8 +132,18 @@ def test_the_graph_holds_a_given_weight(read):
         record.graph(channels_last=False, weight=weight[:2])
 
 
-@pytest.mark.parametrize("change", [{"dtype": "int8"}, {"direction": "backward_weights"}])
-def test_a_record_without_a_solver_is_read_and_refuses_a_graph(read, change):
-    (record,) = read(SHAPES | change)
-    with pytest.raises(gcv.GraphConvError, match=f"no solver .*{next(iter(change.values()))}"):
-        record.graph(channels_last=False)
+@pytest.mark.parametrize(
+    ("own", "asked", "inputs", "output", "shape"),
+    [
+        (None, None, ["x"], "y", (2, 4, 8, 8)),
+        ("backward_data", None, ["dy"], "dx", (2, 8, 10, 10)),
+        ("backward_data", "backward_weights", ["x", "dy"], "dw", (4, 8, 3, 3)),
+    ],
+)
+def test_a_graph_computes_the_direction_asked_or_else_the_records(read, own, asked, inputs, output, shape):
+    (record,) = read({"x": [2, 8, 10, 10], "w": [4, 8, 3, 3], "dtype": "int8", "direction": own})
+    program = snapshot(record.graph(channels_last=False, direction=asked))
+    assert [value.name for value in program.inputs] == inputs
+    assert {name: (value.shape, value.dtype) for name, value in program.outputs.items()} == {
+        output: (shape, "int32")
+    }

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from graphconv import __version__
-from graphconv.cli import info, plan, profile, show
+from graphconv.cli import info, plan, profile, show, verify
 from graphconv.cli.terminal import REPORTED_ERRORS, ExitCode, UsageError, describe, print_error
 
-COMMANDS = {"plan": plan, "profile": profile, "show": show, "info": info}
+COMMANDS = {"plan": plan, "profile": profile, "verify": verify, "show": show, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="graphconv",
-        description="Plan and profile convolutions, and see where the time and the bytes go.",
+        description="Plan, profile and verify convolutions, and see where the time and the bytes go.",
         epilog="`graphconv COMMAND --help` gives each command's options and examples.",
     )
     parser.add_argument("--version", action="version", version=f"graphconv {__version__}")

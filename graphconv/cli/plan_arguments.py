@@ -47,6 +47,7 @@ class Planner:
     device: Device
     options: PlanOptions
     dtype: str | None
+    direction: str | None
     channels_last: bool
 
     @classmethod
@@ -65,8 +66,8 @@ class Planner:
             device = resolve_device(arguments.device, arguments.threads, arguments.command)
         except InvalidValueError as error:
             raise UsageError(str(error)) from None
-        return cls(device, options, arguments.dtype, arguments.channels_last)
+        return cls(device, options, arguments.dtype, arguments.direction, arguments.channels_last)
 
     def schedule(self, record: ProblemRecord) -> Schedule:
-        graph = record.graph(self.dtype, channels_last=self.channels_last)
+        graph = record.graph(self.dtype, direction=self.direction, channels_last=self.channels_last)
         return schedule_graph(graph, self.device, self.options)

@@ -8,6 +8,7 @@ from graphconv.cli.terminal import UsageError
 from graphconv.dtypes import TENSOR_DTYPES
 from graphconv.errors import GraphConvError, InvalidValueError
 from graphconv.problem_files import ProblemRecord, parse_record, read_problems, suggestion
+from graphconv.problems import Direction
 
 # Each is a record's key, and a flag of the same name.
 _RECORD_FLAGS = ("x", "w", "padding", "stride", "dilation", "groups")
@@ -19,8 +20,7 @@ _PADDING_FORMS = "a number, one per axis (1,2), before:after per axis (0:1,0:1),
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     file = parser.add_argument_group("convolutions from a file")
     file.add_argument("file", nargs="?", metavar="FILE", help="JSON: one problem record, or a list of them")
-    file.add_argument("--name", action="append", help="only the record of this name; may be repeated")
-    file.add_argument("--set", action="append", help="only the records of this set; may be repeated")
+    add_selection(file)
 
     flags = parser.add_argument_group("or one convolution by flags")
     flags.add_argument("--x", type=_numbers, metavar="N,C,H,W", help="the input's shape, 1 to 3 spatial axes")
@@ -39,8 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="(default: the record's, or else float32)",
     )
     tensors.add_argument(
+        "--direction",
+        choices=[direction.value for direction in Direction],
+        help="the tensor to compute: y, dx or dw (default: the record's, or else forward)",
+    )
+    tensors.add_argument(
         "--channels-last", action="store_true", help="the order in memory; shapes stay channels-first"
     )
+
+
+def add_selection(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument("--name", action="append", help="only the record of this name; may be repeated")
+    group.add_argument("--set", action="append", help="only the records of this set; may be repeated")
 
 
 def records(arguments: argparse.Namespace) -> list[ProblemRecord]:
@@ -48,7 +58,7 @@ def records(arguments: argparse.Namespace) -> list[ProblemRecord]:
     if arguments.file is not None:
         if flags:
             raise UsageError(f"--{next(iter(flags))} does not go with a file, whose records give their own")
-        return _selected(read_problems(arguments.file), arguments)
+        return selected(read_problems(arguments.file), arguments, arguments.file)
     if "x" not in flags or "w" not in flags:
         raise UsageError("give a problem file, or both --x and --w")
     if arguments.name or arguments.set:
@@ -59,7 +69,9 @@ def records(arguments: argparse.Namespace) -> list[ProblemRecord]:
         raise UsageError(str(error)) from None
 
 
-def _selected(records: Sequence[ProblemRecord], arguments: argparse.Namespace) -> list[ProblemRecord]:
+def selected(
+    records: Sequence[ProblemRecord], arguments: argparse.Namespace, where: str
+) -> list[ProblemRecord]:
     """The records named, together with those in the sets named, in the file's order."""
     wanted = {key: words for key in ("name", "set") if (words := getattr(arguments, key))}
     for key, words in wanted.items():
@@ -67,7 +79,7 @@ def _selected(records: Sequence[ProblemRecord], arguments: argparse.Namespace) -
         for word in words:
             if word not in known:
                 mend = suggestion(word, known) if known else f"leave out --{key}"
-                raise InvalidValueError(f"{arguments.file}: no record has the {key} {word!r}: {mend}")
+                raise InvalidValueError(f"{where}: no record has the {key} {word!r}: {mend}")
     return [
         record
         for record in records

@@ -13,6 +13,7 @@ from graphconv.operations import Convolution
 from graphconv.planning.estimates import Estimate, Offer, Task, estimate, offers
 from graphconv.planning.options import PlanOptions
 from graphconv.sizes import format_bytes
+from graphconv.solvers import SOLVERS
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ class Request:
         if SAFETY_FACTOR * offer.error > self.tolerance:
             return f"needs tolerance={_rounded_up(SAFETY_FACTOR * offer.error)}"
         return None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no offer can be taken, or None if one can."""
+        return (
+            None if any(self.objection(offer) is None for offer in self.offers) else _why_nothing_fits(self)
+        )
 
     def cost(self, option: Estimate) -> float:
         """Seconds, behind any bytes over budget: a single byte outweighs every plausible time."""
@@ -187,9 +195,10 @@ def _options(request: Request, keeps_filters: bool) -> tuple[Estimate, ...]:
 
 def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
     """A misspelt solver is an error even where the rest of the list would do."""
-    solvers = {offer.name.split("_")[0] for offer in request.offers}
+    solvers = {solver.name for solver in SOLVERS}
+    leading_parts = {name.split("_")[0] for name in solvers}
     for pattern in request.algorithm:
-        if pattern != "auto" and pattern.removeprefix("-").split("_")[0] not in solvers:
+        if pattern != "auto" and pattern.removeprefix("-").split("_")[0] not in leading_parts:
             raise InvalidValueError(
                 f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: use 'auto', or a name that "
                 f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
@@ -202,6 +211,15 @@ def _why_nothing_fits(request: Request) -> str:
         return "no solver applies: " + "; ".join(f"{offer.name} {offer.refusal}" for offer in request.offers)
     selected = [name for name in errors if algorithms.selects(request.algorithm, name)]
     fitting = [name for name in errors if SAFETY_FACTOR * errors[name] <= request.tolerance]
+    refusals = [
+        f"{offer.name} {offer.refusal}"
+        for offer in request.offers
+        if offer.refusal and any(algorithms.matches(offer.name, pattern) for pattern in request.algorithm)
+    ]
+    if refusals and not selected:
+        return (
+            f"algorithm={list(request.algorithm)} does not apply: {'; '.join(refusals)}. Use algorithm='auto'"
+        )
     if not selected:
         return (
             f"algorithm={list(request.algorithm)} selects none of the variants for this problem, "

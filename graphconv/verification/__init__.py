@@ -1,0 +1,1 @@
+"""`graphconv verify`: problems on seeded data, against the float64 reference."""
