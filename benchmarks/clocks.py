@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-Contender = Callable[[], object]
+Contender = Callable[[], torch.Tensor]
 
 _CALLS_PER_GRAPH = 4
 

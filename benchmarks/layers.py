@@ -5,6 +5,7 @@ python -m benchmarks.layers --set wide narrow --class fp32 bf16
 
 import argparse
 import dataclasses
+import itertools
 import json
 import statistics
 import sys
@@ -14,9 +15,11 @@ from pathlib import Path
 import torch
 
 import graphconv as gcv
-from benchmarks.clocks import Contender, cpu_seconds, gpu_seconds
+from benchmarks.cases import Case
+from benchmarks.clocks import cpu_seconds, gpu_seconds
 from graphconv.devices import Device
 from graphconv.problem_files import ProblemRecord, read_problems
+from graphconv.problems import Direction
 from graphconv.runtime.discovery import resolve_device
 
 CLASSES = {
@@ -26,7 +29,7 @@ CLASSES = {
     "fp16": (torch.float16, 1e-3),
 }
 _HEADER = (
-    f"{'layer':<19}{'variant':<24}{'ours µs':>10}{'peer µs':>10}{'ratio':>7}"
+    f"{'layer':<19}{'variant':<30}{'ours µs':>10}{'peer µs':>10}{'ratio':>7}"
     f"{'error':>10}{'peer error':>12}{'of limit':>10}{'NCHW/NHWC':>11}"
 )
 
@@ -56,25 +59,14 @@ class Row:
 
     def __str__(self) -> str:
         return (
-            f"{self.layer:<19}{self.variant:<24}{self.seconds * 1e6:>10.1f}{self.peer_seconds * 1e6:>10.1f}"
+            f"{self.layer:<19}{self.variant:<30}{self.seconds * 1e6:>10.1f}{self.peer_seconds * 1e6:>10.1f}"
             f"{self.ratio:>7.2f}{self.error:>10.1e}{self.peer_error:>12.1e}"
             f"{self.roofline_fraction:>10.0%}{self.channels_first_ratio:>11.2f}"
         )
 
 
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def peer_conv(layer: ProblemRecord, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    padding = [before for before, _ in layer.padding]
-    return torch.convolution(
-        x, w, None, layer.stride, padding, layer.dilation, False, [0] * len(padding), layer.groups
-    )
-
-
 def relative_error(y: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((y.double() - expected).norm() / expected.norm())
+    return float((y.reshape(expected.shape).double() - expected).norm() / expected.norm())
 
 
 def roofline_seconds(plan: gcv.Plan, device: Device) -> float:
@@ -87,52 +79,41 @@ def roofline_seconds(plan: gcv.Plan, device: Device) -> float:
 
 def measure(layer: ProblemRecord, name: str, device: Device, rounds: int) -> Row:
     dtype, tolerance = CLASSES[name]
-    place = "cuda" if device.is_gpu else "cpu"
-    torch.manual_seed(0)
-    x = torch.randn(layer.x, device=place).to(dtype)
-    w = (torch.randn(layer.w, device=place) / torch.Size(layer.w[1:]).numel() ** 0.5).to(dtype)
-    x_last, w_last = channels_last(x), channels_last(w)
-    plans = [
-        gcv.plan(layer.graph(dtype, channels_last=last, weight=w), device=place, tolerance=tolerance)
-        for last in (True, False)
-    ]
+    first = Case.random(layer, dtype, "cuda" if device.is_gpu else "cpu")
+    last = first.in_channels_last()
     with torch.backends.cudnn.flags(enabled=False):
-        expected = torch.cat([peer_conv(layer, part.double(), w.double()) for part in x.split(8)])
+        expected = first.in_float64().pytorch()
 
-    def ours(plan: gcv.Plan, source: torch.Tensor) -> tuple[Contender, float]:
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=place)
-        error = relative_error(plan.run({"x": source}, workspace=workspace)["y"], expected)
-        if not error <= tolerance:
-            raise WrongResultError(f"{layer.name}, {name}: the error is {error:.2e}, over {tolerance:g}")
-        return lambda: plan.run({"x": source}, workspace=workspace), error
+    plan, run_last = last.graphconv(is_channels_last=True, tolerance=tolerance)
+    _, run_first = first.graphconv(is_channels_last=False, tolerance=tolerance)
+    errors = [relative_error(run(), expected) for run in (run_last, run_first)]
+    if not all(error <= tolerance for error in errors):
+        raise WrongResultError(
+            f"{layer.name}, {name}: the errors are {errors}, and the tolerance {tolerance:g}"
+        )
 
-    (run_last, error), (run_first, _) = ours(plans[0], x_last), ours(plans[1], x)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=name == "tf32"):
-        peers = [lambda: peer_conv(layer, x_last, w_last), lambda: peer_conv(layer, x, w)]
+        peers = [last.as_2d().pytorch, first.pytorch]
         peer_errors = [relative_error(peer(), expected) for peer in peers]
         clock = gpu_seconds if device.is_gpu else cpu_seconds
         seconds, first_seconds, *peer_seconds = clock([run_last, run_first, *peers], rounds)
     best_seconds, peer_error = min(zip(peer_seconds, peer_errors, strict=True))
-    fraction = roofline_seconds(plans[0], device) / seconds
-    variant = plans[0].explain()[0].variant
-    return Row(layer.name, variant, seconds, best_seconds, error, peer_error, fraction, first_seconds)
+    fraction = roofline_seconds(plan, device) / seconds
+    variant = plan.explain()[0].variant
+    return Row(layer.name, variant, seconds, best_seconds, errors[0], peer_error, fraction, first_seconds)
 
 
 def measure_set(layers: Sequence[ProblemRecord], name: str, device: Device, rounds: int) -> list[Row]:
     rows = []
     print(_HEADER)
     for layer in layers:
-        try:
-            rows.append(measure(layer, name, device, rounds))
-            print(rows[-1], flush=True)
-        except gcv.GraphConvError as error:
-            print(f"{layer.name:<19}not run: {error}")
-    if rows:
-        print(
-            f"geometric mean over {len(rows)} of {len(layers)} layers: "
-            f"{statistics.geometric_mean(row.ratio for row in rows):.2f} times the peer; channels-first takes "
-            f"{statistics.geometric_mean(row.channels_first_ratio for row in rows):.2f} times channels-last"
-        )
+        rows.append(measure(layer, name, device, rounds))
+        print(rows[-1], flush=True)
+    ratios = [row.ratio for row in rows]
+    print(
+        f"geometric mean: {statistics.geometric_mean(ratios):.2f} times the peer, and at least {min(ratios):.2f}; "
+        f"channels-first takes {statistics.geometric_mean(row.channels_first_ratio for row in rows):.2f} times as long"
+    )
     return rows
 
 
@@ -145,6 +126,9 @@ def main() -> int:
         "--set", nargs="+", required=True, choices=sorted({str(layer.set) for layer in layers})
     )
     parser.add_argument("--class", nargs="+", default=["fp32"], choices=CLASSES, dest="classes")
+    parser.add_argument(
+        "--direction", nargs="+", default=[Direction.FORWARD], type=Direction, choices=list(Direction)
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each contender")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows here too")
@@ -160,17 +144,20 @@ def main() -> int:
 
             device, peer = measured_cpu(device), "oneDNN"
             torch.set_num_threads(device.processors)
-        for layer_set in options.set:
-            for name in options.classes:
-                print(f"\n{layer_set}, {name}, on {device}, beside {peer} in PyTorch {torch.__version__}")
-                chosen = [layer for layer in layers if layer.set == layer_set]
-                rows = measure_set(chosen, name, device, options.rounds)
-                results[f"{layer_set}/{name}"] = [dataclasses.asdict(row) for row in rows]
+        for layer_set, direction, name in itertools.product(options.set, options.direction, options.classes):
+            print(
+                f"\n{layer_set}, {direction}, {name}, on {device}, beside {peer} in PyTorch {torch.__version__}"
+            )
+            chosen = [
+                dataclasses.replace(layer, direction=direction) for layer in layers if layer.set == layer_set
+            ]
+            rows = measure_set(chosen, name, device, options.rounds)
+            results[f"{layer_set}/{direction}/{name}"] = [dataclasses.asdict(row) for row in rows]
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1))
     except (WrongResultError, gcv.GraphConvError) as error:
         print(error, file=sys.stderr)
         return 1
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
     return 0
 
 

@@ -35,17 +35,24 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
   x += source.offset(args.x_strides);
   dy += point.offset(args.dy_strides);
   const int x_step = step * geometry.point_step[2];
-#pragma unroll 4
-  for (int done = 0; row_inside && done < count; ++done) {
-    Pack<Source, SOURCE_LANES> values = {};
-    if (unsigned(source.at[2] + done * x_step) < geometry.source_size[2]) values = Pack<Source, SOURCE_LANES>::load(x);
-    const auto gradients = Pack<Source, LANES>::load(dy);
+#pragma unroll 1
+  for (int first = 0; row_inside && first < count; first += POINTS) {
+    // Several points at a time, so that their loads are in flight together.
+    Pack<Source, SOURCE_LANES> values[POINTS] = {};
+    Pack<Source, LANES> gradients[POINTS] = {};
 #pragma unroll
-    for (int term = 0; term < TERMS; ++term)
+    for (int next = 0; next < POINTS; ++next, x += x_step * args.x_strides.space[2], dy += step * args.dy_strides.space[2])
+      if (first + next < count & unsigned(source.at[2] + (first + next) * x_step) < geometry.source_size[2]) {
+        values[next] = Pack<Source, SOURCE_LANES>::load(x);
+        gradients[next] = Pack<Source, LANES>::load(dy);
+      }
 #pragma unroll
-      for (int lane = 0; lane < LANES; ++lane) sums[term][lane] += product(values[source_lane(lane, term)], gradients[lane]);
-    x += x_step * args.x_strides.space[2];
-    dy += step * args.dy_strides.space[2];
+    for (int next = 0; next < POINTS; ++next)
+#pragma unroll
+      for (int term = 0; term < TERMS; ++term)
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane)
+          sums[term][lane] += product(values[next][source_lane(lane, term)], gradients[next][lane]);
   }
   return index + count * step;
 }
@@ -69,8 +76,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __gri
   const TensorStrides& strides = args.result_strides;
   const int64 first = (run * args.ways.divisor + way) * args.split_stride + tap.offset(strides) + channel * strides.channel;
 #pragma unroll
-  for (int lane = 0; lane < LANES; ++lane)
+  for (int term = 0; term < TERMS; ++term)
 #pragma unroll
-    for (int term = 0; term < TERMS; ++term)
-      args.epilogue.store({sums[term][lane]}, first + lane * strides.outer + term * strides.channel, 0);
+    for (int lane = 0; lane < LANES; lane += RESULT_LANES)
+      args.epilogue.store(reinterpret_cast<const Sum(&)[RESULT_LANES]>(sums[term][lane]),
+                          first + lane * strides.outer + term * strides.channel, 0);
 }

@@ -1,11 +1,11 @@
 // The sum of a split reduction's partial results, in a fixed order, and the epilogue.
-// Each partial lies as the dense result does. The rows of a block share the partials of its elements.
+// The rows of a block share the partials of its elements.
 #include "epilogue.cuh"
 
 struct Arguments {
   const Sum* partials;
   Epilogue epilogue;
-  int64 elements, sizes[MOST_AXES], bias_strides[MOST_AXES], residual_strides[MOST_AXES];
+  int64 elements, sizes[MOST_AXES], result_strides[MOST_AXES], bias_strides[MOST_AXES], residual_strides[MOST_AXES];
   int splits;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/split_sum.py");
@@ -27,14 +27,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_sum(const __grid_con
   }
   if (threadIdx.y != 0 || element >= args.elements) return;
 
-  int64 rest = element, channel = 0, residual_offset = 0;
+  int64 rest = element, offset = 0, channel = 0, residual_offset = 0;
 #pragma unroll
   for (int axis = 0; axis < AXES; ++axis) {
-    const int64 index = rest % args.sizes[axis];
-    rest /= args.sizes[axis];
+    const int64 slower = axis + 1 < AXES ? rest / args.sizes[axis] : 0, index = rest - slower * args.sizes[axis];
+    rest = slower;
+    offset += index * args.result_strides[axis];
     channel += index * args.bias_strides[axis];
     residual_offset += index * args.residual_strides[axis];
   }
   if constexpr (HAS_BIAS) sum += args.epilogue.bias_of(channel);
-  args.epilogue.store({sum}, element, residual_offset);
+  args.epilogue.store({sum}, offset, residual_offset);
 }

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphconv.dtypes import DType
 from graphconv.nodes import geometry
 from graphconv.nodes.base import Buffer, Node, Span, present
 from graphconv.nodes.launches import POINTER_ALIGNMENT, Constants, Divider, Launch, kernel_launch
@@ -105,7 +106,11 @@ class _Direct(Node):
         return self.first.spec.nbytes + self.second.spec.nbytes + self.writer.bytes_moved
 
     def common_constants(self) -> Constants:
-        own: Constants = {"Source": self.first.spec.dtype, "RANK": self.problem.rank}
+        own: Constants = {
+            "Source": self.first.spec.dtype,
+            "RANK": self.problem.rank,
+            "POINTS": POINTS_PER_THREAD,
+        }
         return {**own, **Lanes.of(self.problem).constants, **self.writer.constants}
 
 
@@ -140,7 +145,6 @@ class DirectConv(_Direct):
         result_lanes = min(lanes.out, POINTER_ALIGNMENT // result.dtype.itemsize)
         constants = {
             **self.common_constants(),
-            "POINTS": POINTS_PER_THREAD,
             "CHANNELS_FAST": channels_fast,
             "RESULT_LANES": channel_lanes(result_lanes, result.shape[1], result, addend),
         }
@@ -213,9 +217,11 @@ class DirectWeightGradient(_Direct):
             run_length=ceil_div(points, splits // self.ways),
             group_in_channels=problem.group_in_channels,
         )
+        # Partial results have their output channels together, so that a warp's stores are too.
+        result_lanes = min(lanes.out, POINTER_ALIGNMENT // DType.FLOAT32.itemsize) if splits > 1 else 1
         return kernel_launch(
             "direct_weights",
-            self.common_constants(),
+            {**self.common_constants(), "RESULT_LANES": result_lanes},
             arguments,
             {"x": self.first, "dy": self.second, **self.writer.pointers},
             blocks=ceil_div(arguments.threads, THREADS),

@@ -28,17 +28,18 @@ class GemmShape(NamedTuple):
     columns: int
     terms: int
     terms_apart: bool  # the terms are points, each a row of memory in both operands
+    narrow_group: int  # the channels of a group where they are fewer than a stage takes, and else 0
 
     @classmethod
     def of(cls, problem: ConvProblem) -> "GemmShape":
         gathered, columns = geometry.group_channels(problem)
         points = problem.x.shape[0] * math.prod(geometry.points(problem))
         window = geometry.most_taps(problem) * round_up(gathered, CHUNK)
+        narrow_group = round_up(gathered, CHUNK) if problem.groups > 1 and gathered < STAGE_TERMS else 0
         if problem.direction is Direction.BACKWARD_WEIGHTS:
-            return cls(problem.groups, window, columns, points, terms_apart=True)
-        return cls(
-            problem.groups * math.prod(geometry.phases(problem)), points, columns, window, terms_apart=False
-        )
+            return cls(problem.groups, window, columns, points, True, narrow_group)
+        count = problem.groups * math.prod(geometry.phases(problem))
+        return cls(count, points, columns, window, False, narrow_group)
 
     def blocks(self, config: GemmConfig) -> int:
         tiles = ceil_div(self.rows, config.block_rows) * ceil_div(self.columns, config.block_columns)

@@ -21,6 +21,7 @@ class _Arguments(ctypes.Structure):
         ("epilogue", EpilogueArguments),
         ("elements", ctypes.c_int64),
         ("sizes", ctypes.c_int64 * MOST_AXES),
+        ("result_strides", ctypes.c_int64 * MOST_AXES),
         ("bias_strides", ctypes.c_int64 * MOST_AXES),
         ("residual_strides", ctypes.c_int64 * MOST_AXES),
         ("splits", ctypes.c_int32),
@@ -29,7 +30,7 @@ class _Arguments(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SplitSum(Node):
-    """`partials` is (splits, elements), each row in the memory order of the dense result. It is one unit."""
+    """`partials` is (splits, the result's shape...), dense in any order with the splits slowest. It is one unit."""
 
     kind = "split_sum"
 
@@ -57,10 +58,11 @@ class SplitSum(Node):
         return self.partials.spec.nbytes + self.writer.bytes_moved
 
     def cuda_launch(self, span: Span) -> Launch:
-        splits, elements = self.partials.spec.shape
-        result = self.writer.result.spec
+        partials, result = self.partials.spec, self.writer.result.spec
+        splits, elements = partials.shape[0], result.size
         per_channel = TensorSpec.dense((result.shape[1], *[1] * len(result.shape[2:])), result.dtype)
-        axes = loop_nest(result, per_channel, self.writer.addend.spec) if self.writer.reads else ()
+        one_partial = TensorSpec(result.shape, partials.dtype, partials.strides[1:])
+        axes = loop_nest(one_partial, result, per_channel, self.writer.addend.spec)
         ways = 1
         while ways < _THREADS and 8 * ways <= splits and ways * elements < _AMPLE_THREADS:
             ways *= 2
@@ -68,8 +70,9 @@ class SplitSum(Node):
             epilogue=self.writer.arguments,
             elements=elements,
             sizes=tuple(axis.size for axis in axes),
-            bias_strides=tuple(axis.strides[1] for axis in axes),
-            residual_strides=tuple(axis.strides[2] for axis in axes),
+            result_strides=tuple(axis.strides[1] for axis in axes),
+            bias_strides=tuple(axis.strides[2] for axis in axes),
+            residual_strides=tuple(axis.strides[3] for axis in axes),
             splits=splits,
         )
         return kernel_launch(

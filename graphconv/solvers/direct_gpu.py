@@ -81,7 +81,9 @@ class DirectVariant(Variant):
         # A warp's lanes go along the channels where those are neighbours, and enough to fill it.
         along_channels = self.problem.x.channels_last and direct.threads_per_partial(self.problem) >= WARP
         ways = 1 if along_channels else min(WARP, splits, max(self.problem.y.shape[-1] // 4, 1))
-        writer, total = split_writer(site, ceil_div(splits, ways) * ways)
+        writer, total = split_writer(
+            site, ceil_div(splits, ways) * ways, order=(*range(2, 2 + self.problem.rank), 1, 0)
+        )
         node = direct.DirectWeightGradient(
             operation=site.operation,
             problem=self.problem,

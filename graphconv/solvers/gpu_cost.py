@@ -6,9 +6,10 @@ The rates come from the device. The constants are what the rates leave unexplain
 import math
 
 from graphconv.devices import Device
+from graphconv.nodes import geometry
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
-from graphconv.nodes.direct import DirectConv, DirectWeightGradient
+from graphconv.nodes.direct import POINTS_PER_THREAD, DirectConv, DirectWeightGradient, Lanes
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
 from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
 from graphconv.sizes import ceil_div
@@ -20,6 +21,14 @@ _STREAMING_EFFICIENCY = 0.95
 # cuBLAS's tiles, each with its rate over the device's ceiling while every multiprocessor has one.
 _CUBLAS_TILES = {(128, 256): 1.15, (256, 128): 1.15, (128, 128): 1.05, (64, 256): 1.05, (64, 128): 0.95}
 _CUBLAS_FP32_FACTOR = 0.84
+# A stage of implicit GEMM, in the time of one product at the ceiling: for each product, and each line copied.
+_PRODUCT_COST = 0.67
+_COPY_COST = 62
+# Copies from groups of this many channels take twice as long, as they use only a part of each cache line.
+_SCATTERED_COPY_CHANNELS = 12
+_STAGES_AROUND_THE_LOOP = 2.4
+# A load that a thread must wait for.
+_LOAD_SECONDS = 0.3e-6
 
 
 def step_seconds(step: Step, device: Device) -> float:
@@ -34,7 +43,7 @@ def _seconds(node: Node, units: int, device: Device) -> float:
     if isinstance(node, ImplicitGemm):
         shape = GemmShape.of(node.problem)
         on_chip = implicit_gemm_seconds(shape, node.config, device, split_operands=node.split_operands)
-        return math.hypot(on_chip, node.bytes_moved / device.bandwidth)
+        return max(on_chip, node.bytes_moved / device.bandwidth)
     if isinstance(node, DirectConv | DirectWeightGradient):
         return math.hypot(_direct_seconds(node, device), node.bytes_moved / device.bandwidth)
     whole = device.roofline_seconds(node.flops, node.bytes_moved, tensor_cores=node.uses_tensor_cores)
@@ -60,15 +69,16 @@ def _cublas_seconds(gemm: BatchedGemm, units: int, device: Device) -> float:
 def implicit_gemm_seconds(
     shape: GemmShape, config: GemmConfig, device: Device, *, split_operands: bool
 ) -> float:
-    area, edge = config.block_rows * config.block_columns, config.block_rows + config.block_columns
-    multiplying = (
-        2 * area * STAGE_TERMS * (1.5 if split_operands else 1) * device.processors / device.fp16_flops / 0.7
-    )
-    stage = math.hypot(multiplying, edge * 1.5e-9)
-    stages = shape.stages_per_split(config, split_operands=split_operands)
-    blocks = ceil_div(shape.blocks(config), device.processors)
-    waves = ceil_div(blocks, config.resident_blocks(device, terms_apart=shape.terms_apart))
-    return max(blocks * (stages + 2) * stage, waves * (stages * 0.3e-6 + 2e-6))
+    copied = (config.block_rows + config.block_columns) * _COPY_COST
+    if shape.narrow_group:
+        copied *= 1 + _SCATTERED_COPY_CHANNELS / shape.narrow_group
+    products = config.block_rows * config.block_columns * (1.5 if split_operands else 1) * _PRODUCT_COST
+    stage = (products + copied) * 2 * STAGE_TERMS * device.processors / device.fp16_flops
+    block = (shape.stages_per_split(config, split_operands=split_operands) + _STAGES_AROUND_THE_LOOP) * stage
+    # Blocks that share a multiprocessor hide each other's waits.
+    resident = config.resident_blocks(device, terms_apart=shape.terms_apart)
+    full_waves, rest = divmod(ceil_div(shape.blocks(config), device.processors), resident)
+    return block * (full_waves * math.hypot(resident, 1) + (math.hypot(rest, 1) if rest else 0))
 
 
 def split_sum_seconds(result: TensorSpec, splits: int, device: Device) -> float:
@@ -77,4 +87,14 @@ def split_sum_seconds(result: TensorSpec, splits: int, device: Device) -> float:
 
 
 def _direct_seconds(node: DirectConv | DirectWeightGradient, device: Device) -> float:
-    return 4 * node.flops / device.fp32_flops
+    """Loads, conversions and indexing come on top of each product, and wide lanes spread them over more."""
+    problem, lanes = node.problem, Lanes.of(node.problem)
+    instructions = (
+        1.6 + 5 / lanes.out + 6 / (lanes.out * lanes.terms) + 4 * lanes.depthwise * (1 - 1 / lanes.out)
+    )
+    if isinstance(node, DirectWeightGradient):
+        instructions *= 1 if problem.x.channels_last else 3
+        steps = problem.y.size / problem.y.shape[1] / node.writer.splits / POINTS_PER_THREAD
+    else:
+        steps = geometry.most_taps(problem) * geometry.group_channels(problem)[0] / lanes.terms
+    return max(instructions * node.flops / device.fp32_flops, steps * _LOAD_SECONDS)

@@ -19,7 +19,7 @@ from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.gemm_operands import FORMS, OperandForm, packed_spec, prepare_operand
 from graphconv.solvers.rearranging import swapped_filters
 from graphconv.solvers.split_reduction import split_writer
-from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_drift
+from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
 
 _TILES = (
     GemmConfig(128, 128, 64, 64),
@@ -59,7 +59,7 @@ class ImplicitGemmVariant(Variant):
             roundings = [ROUNDING_ERROR[DType.FLOAT16]] * 2
         return math.hypot(
             *roundings,
-            tensor_core_drift(additions * min(terms / run, 1), self.device),
+            *tensor_core_errors(additions * min(terms / run, 1), self.device),
             SUM_ERROR * math.sqrt(terms / run + self.config.splits),
             ROUNDING_ERROR[self.problem.result.dtype],
         )

@@ -5,16 +5,22 @@ from graphconv.nodes.base import Step
 from graphconv.nodes.result_writer import ResultWriter
 from graphconv.nodes.split_sum import SplitSum
 from graphconv.solvers.base import Site
-from graphconv.tensors import TensorSpec
+from graphconv.tensors import Shape, TensorSpec
 
 
-def split_writer(site: Site, splits: int) -> tuple[ResultWriter, list[Step]]:
-    """Where a kernel that splits its sums that many ways writes, and the steps that must follow it."""
+def split_writer(site: Site, splits: int, order: Shape | None = None) -> tuple[ResultWriter, list[Step]]:
+    """Where a kernel that splits its sums that many ways writes, and the steps that must follow it.
+
+    `order` is the memory order of a partial result, by default the result's.
+    """
     final = ResultWriter(site.result, site.bias, site.residual, site.epilogue)
     if splits == 1:
         return final, []
     result = site.result.spec
     dtype = DType.INT32 if site.problem.sources[0].dtype is DType.INT8 else DType.FLOAT32
-    partials = site.new_buffer("partials", TensorSpec.dense((splits, result.size), dtype))
+    axes = (0, *(axis + 1 for axis in order or result.order))
+    partials = site.new_buffer("partials", TensorSpec.dense((splits, *result.shape), dtype, axes))
     total = SplitSum(operation=site.operation, partials=partials, writer=final)
-    return ResultWriter(partials.view(result.shape, result.strides), splits=splits), [Step.whole(total)]
+    return ResultWriter(partials.view(result.shape, partials.spec.strides[1:]), splits=splits), [
+        Step.whole(total)
+    ]

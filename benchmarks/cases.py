@@ -1,0 +1,97 @@
+"""One layer in one direction and type: its data, and how PyTorch and graphconv each compute it."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import graphconv as gcv
+from benchmarks.clocks import Contender
+from graphconv.dtypes import DType
+from graphconv.problem_files import ProblemRecord
+from graphconv.problems import Direction, forward_problem
+from graphconv.tensors import TensorSpec
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`tensors` holds x, w and y. The one that the direction computes only gives its shape and order."""
+
+    layer: ProblemRecord
+    tensors: dict[str, torch.Tensor]
+
+    @classmethod
+    def random(cls, layer: ProblemRecord, dtype: torch.dtype, device: str) -> "Case":
+        x, w = (TensorSpec.dense(shape, DType.FLOAT32) for shape in (layer.x, layer.w))
+        y = forward_problem(x, w, **_geometry(layer)).y
+        torch.manual_seed(0)
+        scales = {"x": 1.0, "w": (w.size / w.shape[0]) ** -0.5, "y": 1.0}
+        tensors = {
+            role: torch.randn(spec.shape, device=device) for role, spec in zip("xwy", (x, w, y), strict=True)
+        }
+        return cls(layer, {role: (tensor * scales[role]).to(dtype) for role, tensor in tensors.items()})
+
+    def in_channels_last(self) -> "Case":
+        return replace(self, tensors={role: channels_last(tensor) for role, tensor in self.tensors.items()})
+
+    def in_float64(self) -> "Case":
+        return replace(self, tensors={role: tensor.double() for role, tensor in self.tensors.items()})
+
+    def as_2d(self) -> "Case":
+        """A 1-D layer as one row of an image, since PyTorch has no channels-last in 1-D and would transpose."""
+        layer = self.layer
+        if len(layer.stride) > 1:
+            return self
+        row = replace(
+            layer, stride=(1, *layer.stride), dilation=(1, *layer.dilation), padding=((0, 0), *layer.padding)
+        )
+        return Case(row, {role: channels_last(tensor.unsqueeze(2)) for role, tensor in self.tensors.items()})
+
+    def pytorch(self) -> torch.Tensor:
+        layer, (x, w, dy) = self.layer, (self.tensors[role] for role in "xwy")
+        padding = [before for before, _ in layer.padding]
+        geometry = (layer.stride, padding, layer.dilation, False, [0] * len(padding), layer.groups)
+        if layer.direction is Direction.FORWARD:
+            return torch.convolution(x, w, None, *geometry)
+        of_data = layer.direction is Direction.BACKWARD_DATA
+        gradients = torch.ops.aten.convolution_backward(
+            dy, x, w, None, *geometry, [of_data, not of_data, False]
+        )
+        gradient: torch.Tensor = gradients[0 if of_data else 1]
+        return gradient
+
+    def graphconv(self, *, is_channels_last: bool, tolerance: float) -> tuple[gcv.Plan, Contender]:
+        """Weights are constants, so work on them alone is off the clock."""
+        first, second, result = self.layer.direction.roles
+        graph, inputs, values = gcv.Graph(), {}, []
+        for role in (first, second):
+            tensor = self.tensors[role]
+            if role == "w":
+                values.append(graph.constant(role, tensor))
+            else:
+                values.append(graph.input(role, tensor.shape, tensor.dtype, channels_last=is_channels_last))
+                inputs[role] = tensor
+        if result == "y":
+            graph.output("result", graph.conv(*values, **_geometry(self.layer)))
+        else:
+            operation = getattr(graph, f"conv_{self.layer.direction}")
+            graph.output("result", operation(*values, self.tensors[result].shape, **_geometry(self.layer)))
+        device = self.tensors["x"].device
+        plan = gcv.plan(graph, device=str(device), tolerance=tolerance)
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
+        run = functools.partial(plan.run, inputs, workspace=workspace)
+        return plan, lambda: run()["result"]
+
+
+def _geometry(layer: ProblemRecord) -> dict[str, Any]:
+    return {
+        "stride": layer.stride,
+        "padding": layer.padding,
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+    }
