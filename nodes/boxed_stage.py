@@ -15,7 +15,7 @@ class BoxedStage(Node):
 
     boxing: Boxing
     source: Buffer
-    factor: Buffer  # the blocks of filters, or dy for a weight gradient
+    factor: Buffer  # w or its blocks, or dy for a weight gradient
     result: Buffer  # for a weight gradient in several parts, their totals
     bias: Buffer | None = None
     residual: Buffer | None = None

@@ -1,9 +1,10 @@
-"""How the CPU cuts a convolution into boxes of positions and blocks of channels, and lays each out in scratch.
+"""How the CPU cuts a convolution into boxes of positions and blocks of channels, and lays them out.
 
 A box's part of the source is staged as a tile: fp32, padded with zeros, with the channels innermost.
 Its part of the target is a second tile. So the arithmetic knows of no border, type or memory order.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,11 +17,13 @@ from graphconv.nodes.windows import Staging, Windows
 from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import Shape
+from graphconv.winograd.error_model import blas_run
 
 # fp32 holds every sum of this many products of int8 exactly: 128 · 128 · 1024 = 2^24.
 EXACT_TERMS = 1024
-# Longer sums leave the BLAS in pieces, as its matrix-vector kernels may add them up in one chain.
+# The most terms in a call of the BLAS; and the most that it may add one after another.
 BLAS_TERMS = 8192
+CHAINED_TERMS = 384
 # A direct weight gradient adds this many positions in fp32, before it adds them to a float64 total.
 DOT_POSITIONS = 256
 # The sums that the direct kernel keeps in registers. It fills the FMA pipelines, and divides 3×3 taps.
@@ -55,6 +58,12 @@ class Pixel(NamedTuple):
     group_step: int
     channel_step: int
     pitch: int
+
+
+class Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
 
 
 class Scratch(NamedTuple):
@@ -174,20 +183,64 @@ class Boxing:
         """Of one block of a weight gradient."""
         return self.filter_bytes // FLOAT_BYTES * TOTAL_BYTES
 
-    @property
+    @cached_property
+    def product(self) -> Product:
+        """The GEMM of one group in one box."""
+        block = self.block
+        if self.method is Method.COL2IM:
+            return Product(self.source_pixels, self.windows.taps * block.targets, block.sources)
+        if self.sums_positions:
+            return Product(self.terms, block.targets, self.positions)
+        return Product(self.positions, block.targets, self.terms)
+
+    @cached_property
     def blas_terms(self) -> int:
-        return EXACT_TERMS if self.is_integer else BLAS_TERMS
+        """How much of the product's depth one call takes."""
+        if self.is_integer:
+            return EXACT_TERMS
+        return CHAINED_TERMS if blas_run(*self.product) > CHAINED_TERMS else BLAS_TERMS
 
     @cached_property
     def uses_totals(self) -> bool:
         """Whether sums are gathered in float64."""
         if not self.method.uses_blas:
             return self.sums_positions
-        if self.is_integer:
-            return True
-        if self.sums_positions:
-            return self.boxes > 1
-        return (self.block.sources if self.method is Method.COL2IM else self.terms) > BLAS_TERMS
+        in_pieces = self.product.depth > self.blas_terms or (self.sums_positions and self.boxes > 1)
+        return in_pieces or self.is_integer
+
+    @cached_property
+    def reads_source_in_place(self) -> bool:
+        """Whether a box of a pointwise convolution's source is already a matrix that the BLAS can take."""
+        source = self.problem.sources[0]
+        if self.method is not Method.IM2COL or self.windows.taps > 1 or source.dtype is not DType.FLOAT32:
+            return False
+        if any(axis.step > 1 or axis.offsets != (0,) for axis in self.windows.axes):
+            return False
+        sizes, strides = four_axes(source.shape, 1), four_axes(source.strides, 0)
+        if sizes != tuple(axis.positions for axis in self.windows.axes):
+            return False
+        outermost = next((index for index, size in enumerate(self.box) if size > 1), len(sizes))
+        step = common_step(self.box, strides)
+        is_one_run = self.box[outermost + 1 :] == sizes[outermost + 1 :]
+        return is_one_run and step is not None and 1 in (step, source.strides[1])
+
+    @cached_property
+    def reads_filters_in_place(self) -> bool:
+        """Whether w is already a matrix of (tap, source channel) by target channel."""
+        w = self.problem.w
+        if self.method is not Method.IM2COL or self.sums_positions or w.dtype is not DType.FLOAT32:
+            return False
+        term_step, target_step = self.filter_steps
+        return term_step is not None and 1 in (term_step, target_step)
+
+    @property
+    def filter_steps(self) -> tuple[int | None, int]:
+        """Elements of w between terms, where that is constant, and between target channels."""
+        target, source, *taps = self.problem.w.strides
+        if self.problem.direction is Direction.BACKWARD_DATA:
+            target, source = source, target
+        sizes = (*self.problem.filter_shape, self.windows.source_channels)
+        return common_step(sizes, (*taps, source)), target
 
     def scratch_sizes(self, *, residual: bool = False) -> Scratch:
         target = self.target_pixels * self.target_pixel.pitch
@@ -197,7 +250,7 @@ class Boxing:
         product = gradient or (matrix if self.method is Method.COL2IM else target)
         sizes = (
             (1 + self.positions) * PAIR_BYTES,
-            self.source_pixels * self.source_pixel.pitch + VECTOR_BYTES,
+            0 if self.reads_source_in_place else self.source_pixels * self.source_pixel.pitch + VECTOR_BYTES,
             target,
             matrix,
             self.target_pixel.pitch,
@@ -206,6 +259,18 @@ class Boxing:
             product // FLOAT_BYTES * TOTAL_BYTES if self.uses_totals and self.parts == 1 else 0,
         )
         return Scratch(*(round_up(size, CACHE_LINE) for size in sizes))
+
+
+def four_axes(values: Shape, absent: int) -> Shape:
+    """A tensor's sizes or strides along batch, depth, height and width."""
+    return (values[0], *[absent] * (5 - len(values)), *values[2:])
+
+
+def common_step(sizes: Shape, strides: Shape) -> int | None:
+    """The stride of the one axis that these, the slowest first, merge into; None if they do not."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    merge = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+    return (axes[-1][1] if axes else 1) if merge else None
 
 
 def _spread(pitch: int) -> int:

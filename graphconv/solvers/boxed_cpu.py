@@ -1,17 +1,19 @@
-"""The variants of the CPU's implicit GEMM and direct solvers: choosing boxes and blocks, and lowering them."""
+"""The CPU's implicit GEMM and direct variants: choosing their boxes and blocks, and lowering them."""
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from graphconv.arithmetic import SUM_ERROR
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
 from graphconv.nodes.base import ALIGNMENT, Buffer, Step
 from graphconv.nodes.boxed_dot import BoxedDot
 from graphconv.nodes.boxed_gemm import BoxedGemm
-from graphconv.nodes.boxing import BLAS_TERMS, DOT_POSITIONS, EXACT_TERMS, Block, Boxing, Method
+from graphconv.nodes.boxing import BLAS_TERMS, CHAINED_TERMS, DOT_POSITIONS, Block, Boxing, Method
 from graphconv.nodes.cpu.layout import LANES
 from graphconv.nodes.filter_blocks import FilterBlocks
 from graphconv.nodes.part_totals import PartTotals
@@ -22,13 +24,9 @@ from graphconv.solvers import cpu_cost
 from graphconv.solvers.base import Site, Variant
 from graphconv.tensors import Shape, TensorSpec
 
-# An fp32 sum that rounds to nearest errs by this much, times the root of its length.
-_SUM_ERROR = 1.8e-8
-# The BLAS sums blocks of about this many terms on their own.
-_BLAS_BLOCK = 384
-
 # Rows of a tensor shorter than this are slow to transpose, and defeat the prefetcher.
 _SHORT_WIDTH = 32
+_MOST_BOX_POSITIONS = 8192
 # Without a workspace limit, only the few largest boxes are worth costing.
 _USUAL_BOXES = 8
 _USUAL_SCRATCH_BYTES = 16 << 20
@@ -41,6 +39,13 @@ class _Option(NamedTuple):
     workers: int
     seconds: float
     workspace_bytes: int
+
+    def needs(self) -> list[int]:
+        """The workspace with a residual's tiles, with filters laid out on each run, and with both."""
+        boxing = self.boxing
+        residual = self.workers * (_scratch_bytes(boxing, residual=True) - _scratch_bytes(boxing))
+        filters = round_up(_filter_blocks_bytes(boxing), ALIGNMENT)
+        return [self.workspace_bytes + extra for extra in (residual, filters, residual + filters)]
 
 
 @dataclass(frozen=True)
@@ -61,18 +66,20 @@ class BoxedVariant(Variant):
         if self.problem.sources[0].dtype is DType.INT8:
             return 0.0
         return math.hypot(
-            _SUM_ERROR * math.sqrt(self._chained_terms()), ROUNDING_ERROR[self.problem.result.dtype]
+            SUM_ERROR * math.sqrt(self._chained_terms()), ROUNDING_ERROR[self.problem.result.dtype]
         )
 
     def _chained_terms(self) -> float:
         """The length of the one fp32 sum that would err as much as this variant's sums of sums."""
         windows = windows_of(self.problem)
         if self.problem.direction is Direction.BACKWARD_WEIGHTS:
-            return min(windows.positions, _BLAS_BLOCK if self.method.uses_blas else DOT_POSITIONS)
+            return min(windows.positions, CHAINED_TERMS if self.method.uses_blas else DOT_POSITIONS)
         if not self.method.uses_blas:
             return windows.longest_sum
         depth = windows.source_channels if self.method is Method.COL2IM else windows.longest_sum
-        return min(depth, _BLAS_BLOCK) + min(depth, BLAS_TERMS) // _BLAS_BLOCK + windows.longest_sum // depth
+        return (
+            min(depth, CHAINED_TERMS) + min(depth, BLAS_TERMS) // CHAINED_TERMS + windows.longest_sum // depth
+        )
 
     @functools.cached_property
     def _preferred(self) -> _Option:
@@ -80,7 +87,15 @@ class BoxedVariant(Variant):
 
     @functools.cached_property
     def _frugal(self) -> list[_Option]:
-        return sorted(self._options(frugal=True), key=lambda option: option.seconds)
+        """Ever slower options, each of which needs less than the one before."""
+        ladder = [self._preferred]
+        for option in sorted(self._options(frugal=True), key=lambda option: option.seconds):
+            last = ladder[-1]
+            if option.workspace_bytes < last.workspace_bytes and all(
+                map(operator.le, option.needs(), last.needs())
+            ):
+                ladder.append(option)
+        return ladder
 
     @property
     def units(self) -> int:
@@ -91,26 +106,20 @@ class BoxedVariant(Variant):
             return []
         option = self._preferred
         if in_flight < self.units:
-            budget = max(in_flight * ALIGNMENT, min(other.workspace_bytes for other in self._frugal))
-            option = next(other for other in self._frugal if other.workspace_bytes <= budget)
+            fitting = (other for other in self._frugal if other.workspace_bytes <= in_flight * ALIGNMENT)
+            option = next(fitting, self._frugal[-1])
         return _steps(site, option.boxing, option.workers)
 
     def _options(self, *, frugal: bool) -> Iterator[_Option]:
         problem, windows, threads = self.problem, windows_of(self.problem), self.device.processors
         sums_positions = problem.direction is Direction.BACKWARD_WEIGHTS
-        exact = sums_positions and self.method.uses_blas and problem.x.dtype is DType.INT8
-        boxes = [box for box in _boxes(windows) if math.prod(box) <= (EXACT_TERMS if exact else BLAS_TERMS)]
-        crews = (
-            {max(1, threads >> halvings) for halvings in range(threads.bit_length())}
-            if frugal
-            else {1, threads}
-        )
+        boxes = [box for box in _boxes(windows) if math.prod(box) <= _MOST_BOX_POSITIONS]
+        crews = {threads >> halvings for halvings in range(threads.bit_length())} if frugal else {1, threads}
         for block in _blocks(windows, self.method, sums_positions, threads, frugal):
             costed = 0
             for box in boxes:
                 boxing = Boxing(problem, windows, self.method, box, block)
-                scratch = sum(boxing.scratch_sizes())
-                if not frugal and scratch > _USUAL_SCRATCH_BYTES and box is not boxes[-1]:
+                if not frugal and _scratch_bytes(boxing) > _USUAL_SCRATCH_BYTES and box is not boxes[-1]:
                     continue
                 piece_seconds = cpu_cost.piece_seconds(boxing, self.device)
                 for workers in sorted(crews):
@@ -125,10 +134,22 @@ class BoxedVariant(Variant):
             boxing = replace(boxing, parts=parts) if parts > 1 else boxing
         workers = max(1, min(threads, boxing.units))
         seconds = cpu_cost.boxed_seconds(boxing, workers, piece_seconds)
-        workspace = workers * round_up(sum(boxing.scratch_sizes()), ALIGNMENT)
+        workspace = workers * _scratch_bytes(boxing)
         if boxing.parts > 1:
-            workspace += boxing.units * boxing.totals_bytes
+            totals = boxing.units * boxing.totals_bytes
+            workspace += round_up(totals, ALIGNMENT)
+            seconds += totals / min(workers, boxing.blocks) * self.device.processors / self.device.bandwidth
         return _Option(boxing, workers, seconds, workspace)
+
+
+def _scratch_bytes(boxing: Boxing, *, residual: bool = False) -> int:
+    return round_up(sum(boxing.scratch_sizes(residual=residual)), ALIGNMENT)
+
+
+def _filter_blocks_bytes(boxing: Boxing) -> int:
+    return (
+        0 if boxing.sums_positions or boxing.reads_filters_in_place else boxing.blocks * boxing.filter_bytes
+    )
 
 
 def _boxes(windows: Windows) -> Iterator[Shape]:
@@ -182,11 +203,11 @@ def _steps(site: Site, boxing: Boxing, workers: int) -> list[Step]:
     source, factor = (getattr(site, role) for role in site.problem.direction.roles[:2])
     result, before, after = site.result, [], []
     block_workers = min(workers, boxing.blocks)
-    if not boxing.sums_positions:
-        factor = bytes_buffer("filter_blocks", boxing.blocks * boxing.filter_bytes)
+    if filter_bytes := _filter_blocks_bytes(boxing):
+        factor = bytes_buffer("filter_blocks", filter_bytes)
         layout = FilterBlocks(operation=site.operation, boxing=boxing, w=site.w, blocks=factor)
         before.append(Step.whole(layout, block_workers))
-    scratch_bytes = sum(boxing.scratch_sizes(residual=site.residual is not None))
+    scratch_bytes = _scratch_bytes(boxing, residual=site.residual is not None)
     scratch = bytes_buffer("box_scratch", scratch_bytes, workers)
     if boxing.parts > 1:
         result = bytes_buffer("part_totals", boxing.units * boxing.totals_bytes)

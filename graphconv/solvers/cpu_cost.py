@@ -12,12 +12,13 @@ from graphconv.nodes.batched_gemm import BatchedGemm
 from graphconv.nodes.boxed_stage import BoxedStage
 from graphconv.nodes.boxing import DOT_POSITIONS, DOT_SUMS, Boxing, Method
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
+from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.filter_blocks import FilterBlocks
 from graphconv.nodes.range_scan import RangeScan
 from graphconv.nodes.winograd_filter import WinogradFilter
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
-from graphconv.problems import Direction
+from graphconv.nodes.winograd_weight_gradient import WinogradWeightGradient
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import TensorSpec
 
@@ -31,14 +32,22 @@ _TRANSFORM_SECONDS = 0.25e-9
 _TILE_PACKING_SECONDS = 0.23e-9
 _FILTER_PACKING_SECONDS = 0.34e-9
 _MATRIX_SECONDS = 70e-9
+# Each row of a matrix, which shows where groups are thin.
+_ROW_SECONDS = 4e-9
+# Starting on a tile's run of channels; and transposing a value of a channels-first tensor.
+_TILE_SECONDS = 60e-9
+_TRANSPOSING_SECONDS = 0.25e-9
+# Gathering or scattering one weight, or any value that a copy cannot move in vectors.
+_WEIGHT_SECONDS = 1.2e-9
 # Scanning, scaling or rounding one value of an fp16 domain. These passes come on top of all the fp32 work.
 _SCALAR_SECONDS = 2e-9
 
 # Boxed stages. Moving a value between a tensor and a tile, in vectors or alone; and starting a run of them.
-_MOVE_SECONDS = 0.2e-9
+_MOVE_SECONDS = 0.25e-9
 _LONE_MOVE_SECONDS = 0.8e-9
 _RUN_SECONDS = 4e-9
-_FILTER_BLOCK_SECONDS = 1e-9
+# The prefetcher follows about this many channels of a channels-first tensor at once.
+_PREFETCHED_PLANES = 16
 # Loading and storing or adding one vector: in im2col, in col2im, and for a float64 total.
 _VECTOR_SECONDS = 0.8e-9
 # The direct kernel's share of the peak, and the terms that would take as long as starting and storing a sum.
@@ -47,7 +56,7 @@ _DOT_START_TERMS = 4
 _PIECE_SECONDS = 1e-6
 # Tiles within this stay in a core's own cache. Each value beyond it comes from the shared one.
 _PRIVATE_CACHE_BYTES = 512 << 10
-_SHARED_CACHE_SECONDS = 0.08e-9
+_SHARED_CACHE_SECONDS = 0.11e-9
 
 
 def step_seconds(step: Step, device: Device) -> float:
@@ -72,7 +81,7 @@ def boxed_seconds(boxing: Boxing, workers: int, seconds_per_piece: float) -> flo
     pieces_per_unit = ceil_div(boxing.boxes, boxing.parts) if boxing.sums_positions else 1
     one_unit = pieces_per_unit * seconds_per_piece
     if boxing.sums_positions:
-        one_unit += boxing.filter_bytes / FLOAT_BYTES * _FILTER_BLOCK_SECONDS + 2 * _CALL_SECONDS
+        one_unit += boxing.filter_bytes / FLOAT_BYTES * _WEIGHT_SECONDS + 2 * _CALL_SECONDS
     in_python = boxing.boxes * boxing.blocks * _CALL_SECONDS * workers if boxing.method.uses_blas else 0.0
     waking = WAKE_SECONDS if workers > 1 else 0.0
     return max(ceil_div(boxing.units, workers) * one_unit, in_python) + waking + 2 * _CALL_SECONDS
@@ -82,13 +91,11 @@ def piece_seconds(boxing: Boxing, device: Device) -> float:
     """One thread's time for one block of channels in one box."""
     flops, bandwidth = device.fp32_flops / device.processors, device.bandwidth / device.processors
     block, problem = boxing.block, boxing.problem
-    source, target = (
-        (problem.y, problem.x) if problem.direction is Direction.BACKWARD_DATA else (problem.x, problem.y)
-    )
+    target = problem.y if boxing.sums_positions else problem.result
     seconds = _PIECE_SECONDS + boxing.positions * _VECTOR_SECONDS
-    seconds += boxing.source_pixels * _pixel_seconds(
-        boxing, source, block.sources, boxing.stagings[-1].length
-    )
+    if not boxing.reads_source_in_place:
+        width = boxing.stagings[-1].length
+        seconds += boxing.source_pixels * _pixel_seconds(boxing, problem.sources[0], block.sources, width)
     seconds += boxing.target_pixels * _pixel_seconds(boxing, target, block.targets, boxing.box[-1])
     seconds += _blas_seconds(boxing, flops) if boxing.method.uses_blas else _dot_seconds(boxing, flops)
 
@@ -104,30 +111,25 @@ def _pixel_seconds(boxing: Boxing, tensor: TensorSpec, channels: int, width: int
     else:
         in_vectors = channels >= LANES
     in_vectors = in_vectors and not boxing.is_integer and (tensor.channels_last or width >= LANES)
-    if not tensor.channels_last:
-        runs = values / width
-    else:
+    per_value = _MOVE_SECONDS if in_vectors else _LONE_MOVE_SECONDS
+    if tensor.channels_last:
         runs = 1 / width if values == tensor.shape[1] else 2
-    return values * (_MOVE_SECONDS if in_vectors else _LONE_MOVE_SECONDS) + runs * _RUN_SECONDS
+        return values * per_value + runs * _RUN_SECONDS
+    unfetched = max(0, values - _PREFETCHED_PLANES)
+    return values * (per_value + _RUN_SECONDS / width) + unfetched * _TRANSPOSING_SECONDS
 
 
 def _blas_seconds(boxing: Boxing, flops: float) -> float:
     block, taps = boxing.block, boxing.windows.taps
-    rows, depth, columns = boxing.positions, boxing.terms, block.targets
-    if boxing.method is Method.COL2IM:
-        rows, depth, columns = boxing.source_pixels, block.sources, taps * block.targets
-        vectors = boxing.positions * taps * ceil_div(block.targets, LANES)
-    else:
-        vectors = boxing.positions * taps * ceil_div(block.sources, LANES) * boxing.has_matrix
-    if boxing.sums_positions:
-        rows, depth = depth, rows
+    rows, columns, depth = boxing.product
+    copied = block.targets if boxing.method is Method.COL2IM else block.sources
+    vectors = boxing.positions * taps * ceil_div(copied, LANES) * boxing.has_matrix
+    calls = ceil_div(depth, boxing.blas_terms)
     if boxing.uses_totals:
-        vectors += 2 * rows * ceil_div(columns, LANES) * ceil_div(depth, boxing.blas_terms)
-    seconds = (
-        2 * rows * depth * round_up(columns, LANES) / flops + _MATRIX_SECONDS + vectors * _VECTOR_SECONDS
-    )
+        vectors += 2 * calls * rows * ceil_div(columns, LANES)
+    seconds = 2 * rows * depth * round_up(columns, LANES) / flops + vectors * _VECTOR_SECONDS
     seconds += rows * (depth + columns) * _TILE_PACKING_SECONDS + depth * columns * _FILTER_PACKING_SECONDS
-    return block.groups * seconds + _CALL_SECONDS
+    return block.groups * (seconds + _MATRIX_SECONDS) + (1 + calls) / 2 * _CALL_SECONDS
 
 
 def _dot_seconds(boxing: Boxing, flops: float) -> float:
@@ -161,7 +163,12 @@ class _Core:
         if isinstance(node, WinogradInput | WinogradOutput | WinogradFilter):
             return share * self._transform_seconds(node)
         if isinstance(node, FilterBlocks):
-            return share * node.w.spec.size * _FILTER_BLOCK_SECONDS
+            return share * node.w.spec.size * _WEIGHT_SECONDS
+        if isinstance(node, WinogradWeightGradient):
+            streaming = node.flops / self._flops + node.bytes_moved / self._bandwidth
+            return share * (streaming + node.dw.spec.size * _WEIGHT_SECONDS / 2)
+        if isinstance(node, ElementwiseMap) and set(node.axes[0].strides) - {0, 1}:
+            return units * _WEIGHT_SECONDS
         if isinstance(node, RangeScan):
             return share * node.x.spec.size * _SCALAR_SECONDS
         return share * (node.flops / self._flops + node.bytes_moved / self._bandwidth)
@@ -171,6 +178,8 @@ class _Core:
         tile_values = matrices * rows * (node.depth + node.columns)
         filter_values = matrices * node.depth * node.columns
         seconds = 2 * rows * filter_values / self._flops + matrices * _MATRIX_SECONDS
+        if node.depth > 1:
+            seconds += matrices * rows * _ROW_SECONDS
         # Shared by matrix, V comes from other cores and M goes to them, which is as slow as memory.
         in_transit = math.inf if node.by_matrix else node.v.size + node.m.size
         seconds += tile_values * (_TILE_PACKING_SECONDS + self._spill_seconds(in_transit))
@@ -183,21 +192,25 @@ class _Core:
     def _transform_seconds(self, node: WinogradInput | WinogradOutput | WinogradFilter) -> float:
         """Over the whole extent."""
         if isinstance(node, WinogradFilter):
-            channels, tiles, held_bytes = (
-                node.u.spec.shape[2],
-                node.w.spec.shape[1] * node.u.spec.shape[1],
-                node.u.size,
-            )
+            channels, values, held_bytes = node.u.spec.shape[2], node.u.spec.size, node.u.size
+            moving = node.w.spec.size * _WEIGHT_SECONDS
         else:
             tensor, held = (node.x, node.v) if isinstance(node, WinogradInput) else (node.y, node.m)
+            pieces = node.pieces if isinstance(node, WinogradInput) else 1
+            # Pieces come between the groups, whose channels then no longer share vectors.
+            runs = held.spec.shape[1] if pieces > 1 else 1
             # The other of V and M is taken to be as large.
-            channels, tiles, held_bytes = tensor.spec.shape[1], node.tiling.tiles, 2 * held.size
-        values = tiles * node.tiling.positions * channels
+            channels, held_bytes = tensor.spec.shape[1] // runs, 2 * held.size
+            tiles = node.tiling.tiles * pieces * runs
+            values = tiles * node.tiling.positions * channels
+            moving = tiles * _TILE_SECONDS
+            if not tensor.spec.channels_last:
+                moving += pieces * tensor.spec.size * _TRANSPOSING_SECONDS
         per_value = self._spill_seconds(held_bytes)
         if node.domain.is_scaled:
             per_value += _SCALAR_SECONDS
         in_vectors = node.flops / self._flops + values * _TRANSFORM_SECONDS
-        return in_vectors * round_up(channels, LANES) / channels + values * per_value
+        return in_vectors * round_up(channels, LANES) / channels + values * per_value + moving
 
     def _spill_seconds(self, working_set: float) -> float:
         """For each value of a working set that all workers share. What the cache holds of it is free."""

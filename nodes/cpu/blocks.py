@@ -91,10 +91,14 @@ def copy_block(source: Block, target: Block, rows: int, columns: int) -> None:
                     value = load_as(read + column * source_size, source_type)
                     store_as(write + column * target_size, target_type, value)
     elif writes_vectors and source_row == source_size and rows >= LANES:
-        for column_start in range(0, columns, LANES):
-            column = min(column_start, columns - LANES)
-            for row_start in range(0, rows, LANES):
-                row = min(row_start, rows - LANES)
+        # Finish the lines that lie further apart before starting others, as they may share a cache set.
+        along_target = abs(target_row) > abs(source_column)
+        outer_size, inner_size = (rows, columns) if along_target else (columns, rows)
+        for outer_start in range(0, outer_size, LANES):
+            outer = min(outer_start, outer_size - LANES)
+            for inner_start in range(0, inner_size, LANES):
+                inner = min(inner_start, inner_size - LANES)
+                row, column = (outer, inner) if along_target else (inner, outer)
                 read = source_address + row * source_row + column * source_column
                 write = target_address + row * target_row + column * target_column
                 transpose_square(read, source_type, source_column, write, target_type, target_row)

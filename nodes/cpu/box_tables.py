@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graphconv.dtypes import DType
 from graphconv.nodes.boxed_stage import BoxedStage
-from graphconv.nodes.boxing import Boxing, Method, Pixel
+from graphconv.nodes.boxing import Boxing, Method, Pixel, four_axes
 from graphconv.nodes.cpu.activation import activation_code
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.strips import once_per_node
@@ -73,8 +73,9 @@ class Described(NamedTuple):
 def describe(node: BoxedStage) -> Described:
     boxing, tables = node.boxing, Tables()
     sizes, pixel = boxing.scratch_sizes(), boxing.target_pixel
-    source = loading(tables, _source_axes(boxing, node.source.spec), node.source.spec.dtype, sizes.source)
-    bias = residual = gradient = 0
+    source = bias = residual = gradient = 0
+    if not boxing.reads_source_in_place:
+        source = loading(tables, _source_axes(boxing, node.source.spec), node.source.spec.dtype, sizes.source)
     if boxing.sums_positions:
         target = loading(tables, _target_axes(boxing, node.factor.spec), node.factor.spec.dtype, sizes.target)
         gradient = gradient_transfer(tables, boxing)
@@ -183,12 +184,10 @@ def _channel_axes(boxing: Boxing, index: int, tensor_step: int, pixel: Pixel) ->
 def _tile_axes(
     boxing: Boxing, spec: TensorSpec, stagings: Sequence[Staging], advances: Sequence[int], pitch: int
 ) -> list[Axis]:
-    absent = 5 - len(spec.shape)
-    sizes = (spec.shape[0], *[1] * absent, *spec.shape[2:])
-    steps = (spec.byte_strides[0], *[0] * absent, *spec.byte_strides[2:])
+    sizes, steps = four_axes(spec.shape, 1), four_axes(spec.byte_strides, 0)
     tile_steps = _dense_steps([staging.size for staging in stagings], pitch)
     columns = zip(sizes, steps, tile_steps, _box_periods(boxing), boxing.box_counts, advances, strict=True)
-    return [Axis(*column, *staging) for column, staging in zip(columns, stagings, strict=True)]
+    return [Axis._make(column + staging) for column, staging in zip(columns, stagings, strict=True)]
 
 
 def _source_axes(boxing: Boxing, spec: TensorSpec) -> list[Axis]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.boxed_gemm import BoxedGemm
-from graphconv.nodes.boxing import Method, Pixel
+from graphconv.nodes.boxing import Boxing, Method, Pixel, four_axes
 from graphconv.nodes.cpu.box_tables import describe, job_at, phase_at, window_offsets
 from graphconv.nodes.cpu.boxes import close_box, listed_positions, open_box, regions_at
 from graphconv.nodes.cpu.compiling import kernel
@@ -24,6 +24,8 @@ from graphconv.nodes.cpu.totals import (
 )
 from graphconv.nodes.cpu.transfers import clear
 from graphconv.nodes.cpu.vectors import add_as_int32, load, splat, store
+from graphconv.problems import Direction
+from graphconv.tensors import Shape
 
 _Array = NDArray[Any]
 
@@ -35,6 +37,13 @@ class _Copies(NamedTuple):
     runs: int
     run_bytes: int
     row_pitch: int
+
+
+class _Sums(NamedTuple):
+    product: _Array
+    address: int
+    nbytes: int
+    totals: int
 
 
 def run(node: BoxedGemm, memory: Memory, span: Span) -> None:
@@ -53,28 +62,24 @@ def _convolve(node: BoxedGemm, memory: Memory, pieces: range) -> None:
         address_of(memory, buffer)
         for buffer in (node.source, node.result, node.bias, node.residual, node.scratch)
     )
-    left = _windows(node, memory[node.scratch])
-    groups, rows, depth = left.shape
-    start, columns, pixel = regions.target, boxing.block.targets, boxing.target_pixel
+    groups, (rows, columns, depth) = boxing.block.groups, boxing.product
+    start, pixel = regions.target, boxing.target_pixel
     if sums_after:
-        start, columns = regions.matrix, boxing.windows.taps * columns
-        pixel = Pixel(columns * FLOAT_BYTES, FLOAT_BYTES, boxing.matrix_pitch)
+        start, pixel = regions.matrix, Pixel(columns * FLOAT_BYTES, FLOAT_BYTES, boxing.matrix_pitch)
     product = _matrices(memory[node.scratch], start, (groups, rows, columns), pixel)
 
     for piece in pieces:
         used = _open(job, source, scratch, piece, *copies)
         used = rows if sums_after else used
-        block = piece % boxing.blocks * boxing.filter_bytes
-        right = _matrices(memory[node.factor], block, (groups, depth, columns), pixel)
-        if boxing.uses_totals:
-            sums, nbytes, totals = scratch + start, used * pixel.pitch, scratch + regions.totals
-            for first in range(0, depth, boxing.blas_terms):
-                terms = slice(first, first + boxing.blas_terms)
-                np.matmul(left[:, :used, terms], right[:, terms], out=product[:, :used])
-                add_to_totals(totals, sums, nbytes, int(first == 0))
-            round_totals(sums, nbytes, totals, 1, int(boxing.is_integer))
+        if boxing.reads_filters_in_place:
+            filters = _filters_in_place(boxing, memory[node.factor], piece)
         else:
-            np.matmul(left[:, :used], right, out=product[:, :used])
+            block = piece % boxing.blocks * boxing.filter_bytes
+            filters = _matrices(memory[node.factor], block, (groups, depth, columns), pixel)
+        sums = _Sums(product, scratch + start, used * pixel.pitch, scratch + regions.totals)
+        _multiply(boxing, _windows(node, memory, piece, used), filters, sums, is_first=True)
+        if boxing.uses_totals:
+            round_totals(sums.address, sums.nbytes, sums.totals, 1, int(boxing.is_integer))
         _close(job, int(sums_after), result, bias, residual, scratch, piece)
 
 
@@ -82,20 +87,30 @@ def _sum_positions(node: BoxedGemm, memory: Memory, units: range) -> None:
     assert node.scratch is not None
     boxing, regions, described, copies = node.boxing, node.regions, describe(node), _copies(node)
     x, dy, scratch = (address_of(memory, buffer) for buffer in (node.source, node.factor, node.scratch))
-    windows = _windows(node, memory[node.scratch]).mT
-    groups, terms, rows = windows.shape
-    columns, pixel = boxing.block.targets, boxing.target_pixel
+    groups, (terms, columns, rows), pixel = boxing.block.groups, boxing.product, boxing.target_pixel
     dy_tile = _matrices(memory[node.scratch], regions.target, (groups, rows, columns), pixel)
-    sums = _matrices(memory[node.scratch], regions.gradient, (groups, terms, columns), pixel)
+    product = _matrices(memory[node.scratch], regions.gradient, (groups, terms, columns), pixel)
     for unit in units:
-        totals = unit_totals(node, memory, unit)
+        sums = _Sums(
+            product, scratch + regions.gradient, boxing.filter_bytes, unit_totals(node, memory, unit)
+        )
         for index, piece in enumerate(part_pieces(boxing, unit)):
             used = _open(described.address, x, scratch, piece, *copies)
             move_piece(described.job.target, dy, scratch + regions.target, piece)
-            np.matmul(windows[:, :, :used], dy_tile[:, :used], out=sums)
-            if boxing.uses_totals:
-                add_to_totals(totals, scratch + regions.gradient, boxing.filter_bytes, int(index == 0))
+            windows = _windows(node, memory, piece, used)
+            _multiply(boxing, windows.mT, dy_tile[:, :used], sums, is_first=index == 0)
         store_gradient(node, memory, unit)
+
+
+def _multiply(boxing: Boxing, left: _Array, right: _Array, sums: _Sums, *, is_first: bool) -> None:
+    """An operand that is read in place lacks the channels that would fill up the last block."""
+    groups = min(len(left), len(right))
+    product = sums.product[:groups, : left.shape[1], : right.shape[2]]
+    for first in range(0, left.shape[2], boxing.blas_terms):
+        terms = slice(first, first + boxing.blas_terms)
+        np.matmul(left[:groups, :, terms], right[:groups, terms], out=product)
+        if boxing.uses_totals:
+            add_to_totals(sums.totals, sums.address, sums.nbytes, int(is_first and first == 0))
 
 
 def _matrices(memory: _Array, offset: int, shape: tuple[int, int, int], pixel: Pixel) -> _Array:
@@ -103,14 +118,43 @@ def _matrices(memory: _Array, offset: int, shape: tuple[int, int, int], pixel: P
     return np.ndarray(shape, np.float32, memory, offset, (pixel.group_step, pixel.pitch, FLOAT_BYTES))
 
 
-def _windows(node: BoxedGemm, scratch: _Array) -> _Array:
+def _windows(node: BoxedGemm, memory: Memory, piece: int, rows: int) -> _Array:
     """The source's side of the product."""
-    boxing, block = node.boxing, node.boxing.block
+    assert node.scratch is not None
+    boxing, block, scratch = node.boxing, node.boxing.block, memory[node.scratch]
+    if boxing.reads_source_in_place:
+        return _source_in_place(boxing, memory[node.source], piece)
     if boxing.method is Method.IM2COL and boxing.has_matrix:
         row = Pixel(boxing.terms * FLOAT_BYTES, FLOAT_BYTES, boxing.matrix_pitch)
-        return _matrices(scratch, node.regions.matrix, (block.groups, boxing.positions, boxing.terms), row)
-    shape = block.groups, boxing.source_pixels, block.sources
-    return _matrices(scratch, node.regions.source, shape, boxing.source_pixel)
+        return _matrices(scratch, node.regions.matrix, (block.groups, rows, boxing.terms), row)
+    return _matrices(scratch, node.regions.source, (block.groups, rows, block.sources), boxing.source_pixel)
+
+
+def _slices(piece: int, counts: Shape, lengths: Shape) -> list[slice]:
+    slices: list[slice] = []
+    for count, length in zip(reversed(counts), reversed(lengths), strict=True):
+        piece, index = divmod(piece, count)
+        slices.insert(0, slice(index * length, (index + 1) * length))
+    return slices
+
+
+def _source_in_place(boxing: Boxing, source: _Array, piece: int) -> _Array:
+    batch, *space = four_axes(source.shape, 1)
+    *box, groups, channels, _ = _slices(
+        piece, boxing.box_counts + boxing.block_counts, boxing.box + boxing.block
+    )
+    grouped = source.reshape(batch, boxing.windows.groups, -1, *space).transpose(1, 0, 3, 4, 5, 2)
+    index = (groups, *box, channels)
+    part = grouped[index]
+    return part.reshape(len(part), -1, part.shape[-1])
+
+
+def _filters_in_place(boxing: Boxing, w: _Array, piece: int) -> _Array:
+    groups, _, targets = _slices(piece, boxing.block_counts, boxing.block)
+    grouped = w.reshape(boxing.windows.groups, -1, *w.shape[1:])
+    target, source = (2, 1) if boxing.problem.direction is Direction.BACKWARD_DATA else (1, 2)
+    part = grouped.transpose(0, *range(3, grouped.ndim), source, target)[groups, ..., targets]
+    return part.reshape(len(part), -1, part.shape[-1])
 
 
 @once_per_node

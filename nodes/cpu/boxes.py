@@ -21,7 +21,8 @@ def open_box(description: int, source: int, scratch: int, piece: int) -> None:
     """Stage the source, and list the box's positions: a box at the far end has fewer than its tiles hold."""
     job = job_at(description, 0)
     regions = regions_at(job.scratch, 0)
-    move(job.source, source, scratch + regions.source, piece)
+    if job.source:
+        move(job.source, source, scratch + regions.source, piece)
 
     batch, depth = position_axis_at(job.position_axes, 0), position_axis_at(job.position_axes, 1)
     height, width = position_axis_at(job.position_axes, 2), position_axis_at(job.position_axes, 3)

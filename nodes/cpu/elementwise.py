@@ -1,4 +1,4 @@
-"""Elementwise stages on the CPU, in runs that are widened on the stack: to fp32, or int32 in a copy of integers."""
+"""Elementwise stages on the CPU, in runs that are widened on the stack to fp32, or to int32."""
 
 from typing import NamedTuple
 
