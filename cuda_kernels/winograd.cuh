@@ -1,19 +1,14 @@
 // What the Winograd transforms share: where tiles lie, how the matrices apply, and how V and U are stored.
-// Every problem is seen as 3-D, with axes D, H and W; the first 3 - RANK hold one element.
 // The constants declare a matrix for each axis: its shape, and apply(), which multiplies by all but its GAIN.
 // The structs mirror those in nodes/winograd_stage.py.
 #pragma once
+#include "indexing.cuh"
 #include "pack.cuh"
 #include "scaling.cuh"
 
 // A tile goes into the transform with SOURCE values, and comes out with TARGET.
 constexpr int SOURCE = MatrixD::COLUMNS * MatrixH::COLUMNS * MatrixW::COLUMNS;
 constexpr int TARGET = MatrixD::ROWS * MatrixH::ROWS * MatrixW::ROWS;
-constexpr int FIRST_AXIS = 3 - RANK;
-
-struct TensorStrides {
-  int64 outer, channel, space[3];
-};
 
 // V, U or M. A column counts over the groups' padded channels, and offset() finds it in the first piece.
 struct DomainLayout {
@@ -154,9 +149,6 @@ template <int D, int H, int W> class Window {
   const TileGrid& grid_;
   int origin_[3];
 };
-
-// A transposing kernel's mark for a slot with no element behind it.
-constexpr int64 NOWHERE = -0x7fffffffffffffffLL;
 
 // Along the middle axis of in[OUTER][COLUMNS][INNER].
 template <class Matrix, int OUTER, int INNER>

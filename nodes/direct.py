@@ -8,9 +8,16 @@ from typing import NamedTuple
 from graphconv.dtypes import DType
 from graphconv.nodes import geometry
 from graphconv.nodes.base import Buffer, Node, Span, present
-from graphconv.nodes.launches import POINTER_ALIGNMENT, Constants, Divider, Launch, kernel_launch
+from graphconv.nodes.launches import (
+    POINTER_ALIGNMENT,
+    Constants,
+    Divider,
+    Launch,
+    TensorStrides,
+    channel_lanes,
+    kernel_launch,
+)
 from graphconv.nodes.result_writer import EpilogueArguments, ResultWriter
-from graphconv.nodes.winograd_stage import TensorStrides, channel_lanes
 from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import ceil_div
 from graphconv.tensors import Shape

@@ -8,10 +8,17 @@ from typing import NamedTuple
 from graphconv.nodes import geometry
 from graphconv.nodes.base import Buffer, Node, Span, present
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
-from graphconv.nodes.launches import POINTER_ALIGNMENT, RANGE_CONSTANTS, Divider, Launch, kernel_launch
+from graphconv.nodes.launches import (
+    POINTER_ALIGNMENT,
+    RANGE_CONSTANTS,
+    Divider,
+    Launch,
+    TensorStrides,
+    channel_lanes,
+    kernel_launch,
+)
 from graphconv.nodes.operand_pack import CHUNK
 from graphconv.nodes.result_writer import EpilogueArguments, ResultWriter
-from graphconv.nodes.winograd_stage import TensorStrides, channel_lanes
 from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import TensorSpec

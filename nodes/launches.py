@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from graphconv.activations import Activation
 from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer
+from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
 WARP = 32
@@ -133,3 +134,25 @@ class Divider(ctypes.Structure):
     def of(cls, divisor: int) -> "Divider":
         shift = (divisor - 1).bit_length()
         return cls(divisor, ((2**shift - divisor) << 32) // divisor + 1, shift)
+
+
+class TensorStrides(ctypes.Structure):
+    _fields_ = (("outer", ctypes.c_int64), ("channel", ctypes.c_int64), ("space", ctypes.c_int64 * 3))
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "TensorStrides":
+        outer, channel, *space = spec.strides
+        return cls(outer, channel, (*[0] * (3 - len(space)), *space))
+
+
+def channel_lanes(widest: int, group_channels: int, *tensors: TensorSpec) -> int:
+    """How many neighbouring channels, at most `widest`, one aligned access can take from each tensor."""
+
+    def fits(lanes: int, spec: TensorSpec) -> bool:
+        outer, channel, *space = spec.strides
+        return channel == 1 and all(stride % lanes == 0 for stride in (outer, *space))
+
+    lanes = widest
+    while lanes > 1 and (group_channels % lanes or not all(fits(lanes, spec) for spec in tensors)):
+        lanes //= 2
+    return lanes

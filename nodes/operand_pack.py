@@ -6,8 +6,16 @@ from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Node, Span, present
 from graphconv.nodes.geometry import dividers
-from graphconv.nodes.launches import POINTER_ALIGNMENT, RANGE_CONSTANTS, WARP, Divider, Launch, kernel_launch
-from graphconv.nodes.winograd_stage import TensorStrides, channel_lanes
+from graphconv.nodes.launches import (
+    POINTER_ALIGNMENT,
+    RANGE_CONSTANTS,
+    WARP,
+    Divider,
+    Launch,
+    TensorStrides,
+    channel_lanes,
+    kernel_launch,
+)
 from graphconv.sizes import ceil_div, round_up
 
 # The 16-bit values that one asynchronous copy moves.

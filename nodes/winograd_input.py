@@ -4,15 +4,13 @@ import ctypes
 from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Memory, Span, present
-from graphconv.nodes.launches import WARP, Launch, kernel_launch
+from graphconv.nodes.launches import WARP, Launch, TensorStrides, channel_lanes, kernel_launch
 from graphconv.nodes.range_scan import MOST_PARTS
 from graphconv.nodes.winograd_stage import (
     DomainLayout,
     Pieces,
-    TensorStrides,
     TileGrid,
     WinogradStage,
-    channel_lanes,
     tiles_per_transposing_block,
 )
 from graphconv.sizes import ceil_div, round_up

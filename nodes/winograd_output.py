@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from graphconv.activations import Epilogue
 from graphconv.nodes.base import Buffer, Memory, Span, present
-from graphconv.nodes.launches import WARP, ActivationParameters, Launch, kernel_launch
-from graphconv.nodes.winograd_stage import (
-    DomainLayout,
+from graphconv.nodes.launches import (
+    WARP,
+    ActivationParameters,
+    Launch,
     TensorStrides,
-    TileGrid,
-    WinogradStage,
     channel_lanes,
-    tiles_per_transposing_block,
+    kernel_launch,
 )
+from graphconv.nodes.winograd_stage import DomainLayout, TileGrid, WinogradStage, tiles_per_transposing_block
 from graphconv.sizes import ceil_div
 
 _BLOCK_TILES = 4

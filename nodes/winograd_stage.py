@@ -17,20 +17,10 @@ from dataclasses import dataclass
 from graphconv.nodes.base import Buffer, Node, Span
 from graphconv.nodes.launches import RANGE_CONSTANTS, WARP, Constants
 from graphconv.nodes.matrix_source import declare_matrix
-from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
 _STATIC_SHARED_BYTES = 48 << 10
-
-
-class TensorStrides(ctypes.Structure):
-    _fields_ = (("outer", ctypes.c_int64), ("channel", ctypes.c_int64), ("space", ctypes.c_int64 * 3))
-
-    @classmethod
-    def of(cls, spec: TensorSpec) -> "TensorStrides":
-        outer, channel, *space = spec.strides
-        return cls(outer, channel, (*[0] * (3 - len(space)), *space))
 
 
 class DomainLayout(ctypes.Structure):
@@ -113,19 +103,6 @@ class WinogradStage(Node):
     def bytes_over_all_tiles(self, buffer: Buffer) -> int:
         """What passes through V or M, however few tiles it holds at a time."""
         return buffer.spec.nbytes // buffer.spec.shape[2] * self.tiling.tiles
-
-
-def channel_lanes(widest: int, group_channels: int, *tensors: TensorSpec) -> int:
-    """How many neighbouring channels, at most `widest`, one aligned access can take from each tensor."""
-
-    def fits(lanes: int, spec: TensorSpec) -> bool:
-        outer, channel, *space = spec.strides
-        return channel == 1 and all(stride % lanes == 0 for stride in (outer, *space))
-
-    lanes = widest
-    while lanes > 1 and (group_channels % lanes or not all(fits(lanes, spec) for spec in tensors)):
-        lanes //= 2
-    return lanes
 
 
 def tiles_per_transposing_block(words_per_lane: int, tile_values: int) -> int:

@@ -4,8 +4,8 @@ import ctypes
 from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Memory, Span, present
-from graphconv.nodes.launches import WARP, Launch, kernel_launch
-from graphconv.nodes.winograd_stage import DomainLayout, Pieces, TensorStrides, WinogradStage
+from graphconv.nodes.launches import WARP, Launch, TensorStrides, kernel_launch
+from graphconv.nodes.winograd_stage import DomainLayout, Pieces, WinogradStage
 from graphconv.sizes import ceil_div
 
 _BLOCK_WARPS = 4

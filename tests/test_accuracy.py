@@ -129,3 +129,12 @@ def test_check_counts_the_results_that_a_nan_spoils_in_its_tile(device):
     x[0, 0, 5, 5] = np.nan
     (row,) = gcv.plan(conv_graph(x, w, padding=1), device=device, algorithm="winograd_4x4").check({"x": x})
     assert (row.spoiled, row.ok) == (8 * (16 - 9), False)
+
+
+def test_a_few_weights_keep_the_tolerance_with_the_loosest_variant_that_fits(device):
+    for seed in range(20):
+        x, w = normal((4, 1, 24, 24), seed=seed), normal((1, 1, 3, 3), seed=seed)
+        rows = gcv.plan(conv_graph(x, w, padding=1), device=device).explain()
+        fitting = [row for row in rows if row.error and SAFETY_FACTOR * row.error <= 2e-3]
+        loosest = max(fitting, key=lambda row: row.error)
+        assert conv_error(x, w, device, algorithm=loosest.variant, tolerance=2e-3)[0].l2 <= 2e-3

@@ -70,13 +70,13 @@ def test_bias_residual_and_activations(device, channels, size, name, channels_la
     dtype, tolerance = CLASSES[name]
     inputs = {
         "x": normal((2, channels, 2 * size, 2 * size), dtype, channels_last=channels_last),
-        "skip": normal((2, 72, size, size), dtype, channels_last=True),
+        "skip": normal((2, 24, size, size), dtype, channels_last=True),
     }
     graph = gcv.Graph()
     x = graph.input("x", inputs["x"].shape, dtype, channels_last=channels_last)
     skip = graph.input("skip", inputs["skip"].shape, dtype, channels_last=True)
-    w = graph.constant("w", normal((72, channels, 3, 3), dtype, scale=(9 * channels) ** -0.5))
-    y = graph.conv(x, w, graph.constant("b", normal((72,))), stride=2, padding=1, activation="silu")
+    w = graph.constant("w", normal((24, channels, 3, 3), dtype, scale=(9 * channels) ** -0.5))
+    y = graph.conv(x, w, graph.constant("b", normal((24,))), stride=2, padding=1, activation="silu")
     graph.output("y", graph.clamp(graph.add(y, skip), min=-1, max=2))
     plan = gcv.plan(graph, device=device, algorithm=solver)
     assert_matches_reference(graph, run_poisoned(plan, inputs, device), inputs, tolerance)

@@ -264,3 +264,13 @@ def test_fusion_keeps_the_meaning(device, tail, most_left):
     plan = gcv.plan(graph, device=device, algorithm="winograd_2x2")
     assert len(operations_by_kind(plan, "elementwise")) <= most_left
     assert_matches_reference(graph, run_poisoned(plan, inputs, device), inputs, 1e-5)
+
+
+def test_an_activation_before_a_residual_fuses_with_it(device):
+    graph, inputs = gcv.Graph(), {"x": normal((2, 8, 9, 9))}
+    x = graph.input("x", (2, 8, 9, 9))
+    hidden = graph.relu(graph.conv(x, graph.constant("w", normal((8, 8, 3, 3), scale=0.1)), padding=1))
+    graph.output("y", graph.silu(graph.add(hidden, x)))
+    plan = gcv.plan(graph, device=device)
+    assert {operation for _, operation in plan.dag.nodes(data="operation")} == {"conv1"}
+    assert_matches_reference(graph, run_poisoned(plan, inputs, device), inputs, 1e-5)

@@ -11,6 +11,7 @@ import graphconv as gcv
 from graphconv.activations import ActivationKind
 from graphconv.errors import DeviceError
 from graphconv.nodes.launches import Kernel, KernelLaunch
+from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
 
@@ -36,6 +37,16 @@ def elementwise(first, second, second_shape, activation, name="a"):
     return graph
 
 
+def gradients(algorithm, dtype, channels_last, *, groups=1, **options):
+    graph, shape, w_shape = gcv.Graph(), (8, 16, 24, 24), (16, 16 // groups, 3, 3)
+    options |= {"padding": 1, "groups": groups, "algorithm": algorithm, "tolerance": 0.1}
+    x, w = graph.input("x", shape, dtype, channels_last=channels_last), graph.input("w", w_shape, dtype)
+    dy = graph.input("dy", graph.conv(x, w, **options).shape, dtype, channels_last=channels_last)
+    graph.output("dx", graph.conv_backward_data(dy, w, shape, **options))
+    graph.output("dw", graph.conv_backward_weights(x, dy, w_shape, **options))
+    return graph
+
+
 NHWC, NCHW = True, False
 
 # A new kernel needs a row here whose plan launches it.
@@ -53,6 +64,13 @@ GRAPHS = {
     ),
     "m16 nchw": convolution("winograd_6x6_fp16_m16", "bfloat16", NCHW, tail="leaky_relu"),
     "many channels": convolution("winograd_2x2_fp16_m16", "bfloat16", NHWC, shape=(1, 8192, 4, 4)),
+    "winograd gradients": gradients("winograd_2x2_split", "float32", NHWC),
+    "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
+    "implicit gemm gradients": gradients("implicit_gemm_split", "float32", NCHW, stride=2),
+    "implicit gemm int8": gradients("implicit_gemm", "int8", NHWC, groups=2),
+    "direct": convolution("direct", "float16", NHWC, groups=16, tail="relu"),
+    "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
+    "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
     "add": elementwise("bfloat16", "bfloat16", (2, 8, 4, 4), "silu"),
     "broadcast add": elementwise("float16", "float32", (8, 1, 1), "leaky_relu"),
 }
@@ -100,7 +118,7 @@ def test_the_graphs_reach_every_kernel_file():
 
 def test_the_graphs_reach_every_domain_and_activation():
     nodes = [node for graph in GRAPHS.values() for node, _ in nodes_of(graph, "h100")]
-    outputs = [node for node in nodes if node.kind == "output_transform"]
+    outputs = [node for node in nodes if isinstance(node, WinogradOutput)]
     orders = {(node.domain, node.y.spec.channels_last) for node in outputs}
     assert orders == {(domain, order) for domain in Domain for order in (NHWC, NCHW)}
     activations = {
@@ -184,6 +202,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache, kernel, compilati
 RACER = """
 import pathlib, sys
 from graphconv.nodes.launches import Kernel
+from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 folder = pathlib.Path(sys.argv[1])
 compiler.cache_folder = lambda: folder

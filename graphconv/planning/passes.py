@@ -82,4 +82,6 @@ def _merge(producer: Operation, consumer: Elementwise) -> Operation | None:
         if layout is not None and layout.view(residual.spec) is None:
             return None
         conv = replace(conv, residual=residual)
+    if conv.residual is None and not conv.epilogue.after_bias:  # which leaves room for a residual
+        return replace(conv, epilogue=replace(conv.epilogue, after_bias=consumer.activation))
     return replace(conv, epilogue=replace(conv.epilogue, after_residual=consumer.activation))

@@ -17,7 +17,6 @@ from graphconv.solvers.split_reduction import split_writer
 from graphconv.tensors import TensorSpec
 from graphconv.arithmetic import SUM_ERROR
 
-KNOBS = {}
 _THREADS_PER_PROCESSOR = 1024
 # A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
 _FEWEST_POINTS = 32
@@ -49,11 +48,7 @@ class DirectVariant(Variant):
         """The weight gradient's partial results."""
         if self.problem.direction is not Direction.BACKWARD_WEIGHTS:
             return 1
-        to_fill = (
-            self.device.processors
-            * KNOBS.get("t", _THREADS_PER_PROCESSOR)
-            // direct.threads_per_partial(self.problem)
-        )
+        to_fill = self.device.processors * _THREADS_PER_PROCESSOR // direct.threads_per_partial(self.problem)
         return max(min(to_fill, self._points // _FEWEST_POINTS), self._fewest_splits)
 
     @property

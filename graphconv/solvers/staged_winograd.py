@@ -15,7 +15,7 @@ from graphconv.solvers.rearranging import swapped_filters
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
 from graphconv.winograd.domains import Domain
-from graphconv.winograd.error_model import predicted_error, predicted_weight_error
+from graphconv.winograd.error_model import predicted_error, predicted_weight_error, with_spread
 from graphconv.winograd.tiling import Tiling
 
 # Kernels number tiles, the elements along an axis and those of a filter with 32-bit integers.
@@ -42,9 +42,10 @@ class Forward(WinogradVariant):
     @property
     def error(self) -> float:
         problem = self.problem
-        return predicted_error(
+        error = predicted_error(
             self.tiling, self.domain, problem.group_in_channels, problem.y.dtype, self.device
         )
+        return with_spread(error, problem)
 
     @property
     def units(self) -> int:
@@ -75,7 +76,8 @@ class WeightGradient(WinogradVariant):
     @property
     def error(self) -> float:
         run = winograd_weights.summed_run(self.problem, self.tiling, self.domain, self.device)
-        return predicted_weight_error(self.tiling, self.domain, run, self.problem.w.dtype, self.device)
+        error = predicted_weight_error(self.tiling, self.domain, run, self.problem.w.dtype, self.device)
+        return with_spread(error, self.problem)
 
     @property
     def units(self) -> int:

@@ -11,24 +11,22 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from graphconv.accuracy import SAFETY_FACTOR
+from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.problems import ConvProblem
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import AxisTiling, Tiling
 
 # The three transforms' own fp32 arithmetic.
 _TRANSFORM_ERROR = 7e-8
-# What hi + lo loses of both operands, with the dropped lo·lo product.
-_SPLIT_ERROR = 7e-8
-# An fp32 sum that rounds to nearest errs by this much, times the root of its length.
-_SUM_ERROR = 1.8e-8
 # BLAS on the CPU sums blocks of about this many terms on their own, which stops that growth.
 _BLAS_BLOCK = 384
 # It sums in one run where the product is a vector, or takes no more multiplications than this.
 _BLAS_SMALL_PRODUCT = 10**6
-# Tensor cores truncate. Per term, on an H100: the drift towards zero, and its noise (times the root).
-_TENSOR_CORE_DRIFT = 1.2e-9
-_TENSOR_CORE_NOISE = 8.5e-9
+# The error of one set of data strays from the prediction by up to this, over the root of its values' count.
+_SPREAD = 6
 
 
 def predicted_error(tiling: Tiling, domain: Domain, channels: int, result: DType, device: Device) -> float:
@@ -41,9 +39,17 @@ def predicted_error(tiling: Tiling, domain: Domain, channels: int, result: DType
 def predicted_weight_error(tiling: Tiling, domain: Domain, run: int, result: DType, device: Device) -> float:
     """Of dw. The tiles are summed `run` at a time, and those sums are added in fp32."""
     noise, drift = _accumulation_error(domain, min(run, tiling.tiles), device)
-    noise = math.hypot(noise, _SUM_ERROR * math.sqrt(tiling.tiles // run))
+    noise = math.hypot(noise, SUM_ERROR * math.sqrt(tiling.tiles // run))
     gain = math.prod(axis_gain(axis, of_weights=True) for axis in tiling.axes)
     return _total_error(gain, domain, noise, drift, result)
+
+
+def with_spread(error: float, problem: ConvProblem) -> float:
+    """A tensor of a few values has too few roundings to average out, beyond what the safety factor covers."""
+    values = max(min(problem.x.size, problem.w.size, problem.y.size), 1)
+    spread = max((1 + _SPREAD / math.sqrt(values)) / SAFETY_FACTOR, 1)
+    rounding = ROUNDING_ERROR[problem.result.dtype]
+    return math.hypot(spread * math.sqrt(max(error**2 - rounding**2, 0)), rounding)
 
 
 def blas_run(rows: int, columns: int, depth: int) -> int:
@@ -98,7 +104,7 @@ def _storage_error(domain: Domain) -> float:
     half = ROUNDING_ERROR[DType.FLOAT16]
     roundings = {
         Domain.FP32: (),
-        Domain.SPLIT: (_SPLIT_ERROR,),
+        Domain.SPLIT: (SPLIT_ERROR,),
         Domain.FP16_M32: (half, half),
         Domain.FP16_M16: (half, half, half),
     }
@@ -108,8 +114,5 @@ def _storage_error(domain: Domain) -> float:
 def _accumulation_error(domain: Domain, terms: int, device: Device) -> tuple[float, float]:
     """The random error, and the drift, of a run of terms that go into one accumulator."""
     if domain is Domain.FP32 or not device.is_gpu:
-        return _SUM_ERROR * math.sqrt(terms), 0.0
-    # Before Hopper the accumulator is truncated after every 8 terms instead of every 16.
-    if device.compute_capability < (9, 0):
-        terms *= 2
-    return _TENSOR_CORE_NOISE * math.sqrt(terms), _TENSOR_CORE_DRIFT * terms
+        return SUM_ERROR * math.sqrt(terms), 0.0
+    return tensor_core_errors(terms, device)
