@@ -205,6 +205,8 @@ class _Core:
             values = tiles * node.tiling.positions * channels
             moving = tiles * _TILE_SECONDS
             if not tensor.spec.channels_last:
+                # A strip holds only a few planes, so each tile is started on several times.
+                moving *= max(1, channels / _PREFETCHED_PLANES / 2)
                 moving += pieces * tensor.spec.size * _TRANSPOSING_SECONDS
         per_value = self._spill_seconds(held_bytes)
         if node.domain.is_scaled:
