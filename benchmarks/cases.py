@@ -36,6 +36,10 @@ class Case:
         }
         return cls(layer, {role: (tensor * scales[role]).to(dtype) for role, tensor in tensors.items()})
 
+    @property
+    def direction(self) -> Direction:
+        return self.layer.direction or Direction.FORWARD
+
     def in_channels_last(self) -> "Case":
         return replace(self, tensors={role: channels_last(tensor) for role, tensor in self.tensors.items()})
 
@@ -43,7 +47,7 @@ class Case:
         return replace(self, tensors={role: tensor.double() for role, tensor in self.tensors.items()})
 
     def as_2d(self) -> "Case":
-        """A 1-D layer as one row of an image, since PyTorch has no channels-last in 1-D and would transpose."""
+        """A 1-D layer as a row of an image: PyTorch has no channels-last in 1-D, and would transpose."""
         layer = self.layer
         if len(layer.stride) > 1:
             return self
@@ -56,9 +60,9 @@ class Case:
         layer, (x, w, dy) = self.layer, (self.tensors[role] for role in "xwy")
         padding = [before for before, _ in layer.padding]
         geometry = (layer.stride, padding, layer.dilation, False, [0] * len(padding), layer.groups)
-        if layer.direction is Direction.FORWARD:
+        if self.direction is Direction.FORWARD:
             return torch.convolution(x, w, None, *geometry)
-        of_data = layer.direction is Direction.BACKWARD_DATA
+        of_data = self.direction is Direction.BACKWARD_DATA
         gradients = torch.ops.aten.convolution_backward(
             dy, x, w, None, *geometry, [of_data, not of_data, False]
         )
@@ -67,7 +71,7 @@ class Case:
 
     def graphconv(self, *, is_channels_last: bool, tolerance: float) -> tuple[gcv.Plan, Contender]:
         """Weights are constants, so work on them alone is off the clock."""
-        first, second, result = self.layer.direction.roles
+        first, second, result = self.direction.roles
         graph, inputs, values = gcv.Graph(), {}, []
         for role in (first, second):
             tensor = self.tensors[role]
@@ -79,7 +83,7 @@ class Case:
         if result == "y":
             graph.output("result", graph.conv(*values, **_geometry(self.layer)))
         else:
-            operation = getattr(graph, f"conv_{self.layer.direction}")
+            operation = getattr(graph, f"conv_{self.direction}")
             graph.output("result", operation(*values, self.tensors[result].shape, **_geometry(self.layer)))
         device = self.tensors["x"].device
         plan = gcv.plan(graph, device=str(device), tolerance=tolerance)

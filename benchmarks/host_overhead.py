@@ -1,4 +1,4 @@
-"""What a repeated `plan.run` on the GPU costs the host, beside a PyTorch convolution, and whether memory grows.
+"""What a repeated `plan.run` on the GPU costs the host, beside PyTorch, and whether memory grows.
 
 python -m benchmarks.host_overhead
 """

@@ -110,9 +110,10 @@ def measure_set(layers: Sequence[ProblemRecord], name: str, device: Device, roun
         rows.append(measure(layer, name, device, rounds))
         print(rows[-1], flush=True)
     ratios = [row.ratio for row in rows]
+    slowdown = statistics.geometric_mean(row.channels_first_ratio for row in rows)
     print(
-        f"geometric mean: {statistics.geometric_mean(ratios):.2f} times the peer, and at least {min(ratios):.2f}; "
-        f"channels-first takes {statistics.geometric_mean(row.channels_first_ratio for row in rows):.2f} times as long"
+        f"geometric mean: {statistics.geometric_mean(ratios):.2f} times the peer, at least {min(ratios):.2f};"
+        f" channels-first takes {slowdown:.2f} times as long"
     )
     return rows
 
@@ -138,16 +139,15 @@ def main() -> int:
     try:
         device = resolve_device(options.device, None, "benchmark")
         if device.is_gpu:
-            peer = f"cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
+            peer = f"cuDNN {torch.backends.cudnn.version()}"
         else:
             from graphconv.runtime.cpu.ceilings import measured_cpu
 
             device, peer = measured_cpu(device), "oneDNN"
             torch.set_num_threads(device.processors)
+        peer += f" in PyTorch {torch.__version__}"
         for layer_set, direction, name in itertools.product(options.set, options.direction, options.classes):
-            print(
-                f"\n{layer_set}, {direction}, {name}, on {device}, beside {peer} in PyTorch {torch.__version__}"
-            )
+            print(f"\n{layer_set}, {direction}, {name}, on {device}, beside {peer}")
             chosen = [
                 dataclasses.replace(layer, direction=direction) for layer in layers if layer.set == layer_set
             ]

@@ -6,10 +6,14 @@ struct ActivationParameters {
 };
 
 template <Activation KIND> inline float activate(float x, const ActivationParameters& parameters) {
-  if constexpr (KIND == Activation::RELU) return x < 0.0f ? 0.0f : x;
+  if constexpr (KIND == Activation::RELU)
+    return x < 0.0f ? 0.0f : x;
   else if constexpr (KIND == Activation::CLAMP)
     return x < parameters.low ? parameters.low : x > parameters.high ? parameters.high : x;
-  else if constexpr (KIND == Activation::LEAKY_RELU) return x < 0.0f ? x * parameters.slope : x;
-  else if constexpr (KIND == Activation::SILU) return __fdividef(x, 1.0f + __expf(-x));
-  else return x;
+  else if constexpr (KIND == Activation::LEAKY_RELU)
+    return x < 0.0f ? x * parameters.slope : x;
+  else if constexpr (KIND == Activation::SILU)
+    return __fdividef(x, 1.0f + __expf(-x));
+  else
+    return x;
 }

@@ -7,7 +7,7 @@ struct Arguments {
   const Source* weights;  // dense [D][H][W][input channel of a group][output channel]
   Epilogue epilogue;
   TensorStrides source_strides, result_strides, residual_strides;
-  Geometry geometry;  // its points along W count threads
+  Geometry geometry;                    // its points along W count threads
   Divider fastest, group_out_channels;  // `fastest` counts the packs of channels, or else a sample's points
   Divider second;                       // and `second` the others
   unsigned threads;
@@ -33,7 +33,8 @@ inline void add_tap(const Arguments& args, const Source* source, int64 point_str
 #pragma unroll
       for (int point = 0; point < POINTS; ++point)
 #pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) sums[point][lane] += product(values[point][source_lane(lane, term)], filter[lane]);
+        for (int lane = 0; lane < LANES; ++lane)
+          sums[point][lane] += product(values[point][source_lane(lane, term)], filter[lane]);
     }
   }
 }
@@ -53,10 +54,13 @@ inline void add_all_taps(const Arguments& args, const Phase& phase, const Point&
 
   for (int d = 0; d < phase.taps[0]; ++d)
     for (int h = 0; h < phase.taps[1]; ++h) {
-      if (unsigned(source_index(0, d)) >= geometry.source_size[0] || unsigned(source_index(1, h)) >= geometry.source_size[1]) continue;
+      if (unsigned(source_index(0, d)) >= geometry.source_size[0] ||
+          unsigned(source_index(1, h)) >= geometry.source_size[1])
+        continue;
       const Source* source = sample + source_index(0, d) * strides.space[0] + source_index(1, h) * strides.space[1] +
                              source_index(2, 0) * strides.space[2];
-      const int first_tap = (filter_index(0, d) * geometry.taps[1] + filter_index(1, h)) * geometry.taps[2] + filter_index(2, 0);
+      const int first_tap =
+          (filter_index(0, d) * geometry.taps[1] + filter_index(1, h)) * geometry.taps[2] + filter_index(2, 0);
       const Source* weights = args.weights + first_tap * tap_stride + channel;
 #pragma unroll 1
       for (int w = 0; w < phase.taps[2]; ++w) {

@@ -27,7 +27,8 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
   bool row_inside = true;
 #pragma unroll
   for (int axis = FIRST_AXIS; axis < 3; ++axis) {
-    source.at[axis] = point.at[axis] * geometry.point_step[axis] + tap.at[axis] * geometry.dilation[axis] - geometry.padding[axis];
+    source.at[axis] =
+        point.at[axis] * geometry.point_step[axis] + tap.at[axis] * geometry.dilation[axis] - geometry.padding[axis];
     row_inside &= axis == 2 || unsigned(source.at[axis]) < geometry.source_size[axis];
   }
   unsigned count = min(end - index, geometry.points[2].divisor - point.at[2]) + step - 1;
@@ -41,7 +42,8 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
     Pack<Source, SOURCE_LANES> values[POINTS] = {};
     Pack<Source, LANES> gradients[POINTS] = {};
 #pragma unroll
-    for (int next = 0; next < POINTS; ++next, x += x_step * args.x_strides.space[2], dy += step * args.dy_strides.space[2])
+    for (int next = 0; next < POINTS;
+         ++next, x += x_step * args.x_strides.space[2], dy += step * args.dy_strides.space[2])
       if (first + next < count & unsigned(source.at[2] + (first + next) * x_step) < geometry.source_size[2]) {
         values[next] = Pack<Source, SOURCE_LANES>::load(x);
         gradients[next] = Pack<Source, LANES>::load(dy);
@@ -60,7 +62,8 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
 extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __grid_constant__ Arguments args) {
   unsigned rest = blockIdx.x * THREADS + threadIdx.x;
   if (rest >= args.threads) return;
-  const int way = args.ways.take(rest), filter = args.out_packs.take(rest) * LANES, channel = args.in_packs.take(rest) * TERMS;
+  const int way = args.ways.take(rest), filter = args.out_packs.take(rest) * LANES,
+            channel = args.in_packs.take(rest) * TERMS;
   Point tap(rest, args.geometry.filter);
   const unsigned run = tap.sample;
   tap.sample = filter;
@@ -74,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __gri
   for (unsigned index = run * args.run_length + way; index < end;) index = add_row(args, x, dy, tap, index, end, sums);
 
   const TensorStrides& strides = args.result_strides;
-  const int64 first = (run * args.ways.divisor + way) * args.split_stride + tap.offset(strides) + channel * strides.channel;
+  const int64 first =
+      (run * args.ways.divisor + way) * args.split_stride + tap.offset(strides) + channel * strides.channel;
 #pragma unroll
   for (int term = 0; term < TERMS; ++term)
 #pragma unroll

@@ -16,14 +16,18 @@ struct Epilogue {
   ActivationParameters after_bias, after_residual;
 
   float bias_of(int64 channel) const {
-    if constexpr (HAS_BIAS) return load_value(bias + channel);
-    else return 0.0f;
+    if constexpr (HAS_BIAS)
+      return load_value(bias + channel);
+    else
+      return 0.0f;
   }
 
   // N neighbouring elements. Float sums hold their bias already.
   template <int N> void store(const Sum (&sums)[N], int64 offset, int64 residual_offset) const {
     if constexpr (IS_INTEGER) {
-      struct alignas(N * sizeof(Result)) { Result at[N]; } values;
+      struct alignas(N * sizeof(Result)) {
+        Result at[N];
+      } values;
 #pragma unroll
       for (int lane = 0; lane < N; ++lane)
         values.at[lane] = IS_SAME<Result, int8> ? max(-128, min(int(sums[lane]), 127)) : int(sums[lane]);

@@ -41,7 +41,8 @@ struct Fragments {
       load_tile(left[tile], stage, warp_first_row() + 16 * tile + 8 * (matrix % 2), 2 * step + matrix / 2);
 #pragma unroll
     for (int pair = 0; pair < COLUMN_TILES / 2; ++pair)
-      load_tile(right[pair], stage + LEFT_BYTES, warp_first_column() + 16 * pair + 8 * (matrix / 2), 2 * step + matrix % 2);
+      load_tile(right[pair], stage + LEFT_BYTES, warp_first_column() + 16 * pair + 8 * (matrix / 2),
+                2 * step + matrix % 2);
   }
 
  private:

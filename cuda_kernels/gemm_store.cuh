@@ -36,7 +36,8 @@ inline void stage_sums(const WarpTile<Sum>& totals, StagedSums& staged) {
 
 // `describe_row` and `describe_column` take a number within the block and give its Line.
 template <class Rows, class Columns>
-inline void store_block(const WarpTile<Sum>& totals, const Epilogue& epilogue, Rows describe_row, Columns describe_column) {
+inline void store_block(const WarpTile<Sum>& totals, const Epilogue& epilogue, Rows describe_row,
+                        Columns describe_column) {
   StagedSums& staged = *reinterpret_cast<StagedSums*>(shared_memory);
   stage_sums(totals, staged);
   static_assert(BLOCK_ROWS <= THREADS && BLOCK_COLUMNS <= THREADS);

@@ -15,7 +15,8 @@ struct Geometry {
   int transposed;
 };
 
-// Along each axis, tap j of point p is filter[first_tap + j·tap_step] times source[origin + p·point_step + j·source_step].
+// Along each axis, tap j of point p is filter[first_tap + j·tap_step] times source[origin + p·point_step +
+// j·source_step].
 struct Phase {
   int position[3] = {}, taps[3] = {1, 1, 1}, first_tap[3] = {}, origin[3] = {};
 

@@ -83,7 +83,8 @@ class Loader {
   int corners_[LEFT_PASSES][3], tap_[3];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) implicit_gemm(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    implicit_gemm(const __grid_constant__ Arguments args) {
   const BlockPlace place(args);
   const int chunks = place.phase.taps[0] * place.phase.taps[1] * place.phase.taps[2] * args.left.chunks;
   Loader loader(args, place);

@@ -12,7 +12,8 @@ struct FilterChunk {
   int chunk;
   Point tap;
 
-  FilterChunk(const Arguments& args, unsigned index) : chunk(args.left_chunks.take(index)), tap(index, args.geometry.filter) {}
+  FilterChunk(const Arguments& args, unsigned index)
+      : chunk(args.left_chunks.take(index)), tap(index, args.geometry.filter) {}
 };
 
 // A thread keeps one chunk of each panel, and so one tap, and follows it through the points.
@@ -71,9 +72,11 @@ class Loader {
     }
   }
 
-  template <bool CACHED> static void copy_halves(unsigned target, const PackedOperand& operand, unsigned offset, bool wanted) {
+  template <bool CACHED>
+  static void copy_halves(unsigned target, const PackedOperand& operand, unsigned offset, bool wanted) {
     copy_async<CACHED>(target, operand.data + offset, wanted);
-    if constexpr (SPLIT) copy_async<CACHED>(target + STAGE_POINTS * LINE_BYTES, operand.data + (offset + operand.chunks), wanted);
+    if constexpr (SPLIT)
+      copy_async<CACHED>(target + STAGE_POINTS * LINE_BYTES, operand.data + (offset + operand.chunks), wanted);
   }
 
   const Arguments& args_;
@@ -92,8 +95,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const FilterChunk chunk(args, (place.first_row + row) / 8);
     const int channel = chunk.chunk * 8 + row % 8;
     if (chunk.tap.sample != 0 || channel >= args.left_channels) return Line{};
-    return Line{place.split * args.split_stride + chunk.tap.offset(args.result_strides) + channel * args.result_strides.channel,
-                0, SCALED ? args.left.exponents[0] : 0};
+    return Line{
+        place.split * args.split_stride + chunk.tap.offset(args.result_strides) + channel * args.result_strides.channel,
+        0, SCALED ? args.left.exponents[0] : 0};
   };
   const auto describe_column = [&](int column) {
     if (place.first_column + column >= args.columns) return Line{};

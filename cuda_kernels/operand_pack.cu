@@ -40,7 +40,9 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) operand_pack(const __
     unsigned group = rest * args.fast_chunks.divisor + fast_chunk;
     const int channel = args.group_chunks.take(group) * CHUNK;
     const bool exists = group < args.groups;
-    targets[index] = exists ? ((int64(sample) * args.points.divisor + point) * args.groups + group) * group_length + channel : NOWHERE;
+    targets[index] =
+        exists ? ((int64(sample) * args.points.divisor + point) * args.groups + group) * group_length + channel
+               : NOWHERE;
     const Source* source = args.source + sample * args.strides.outer + Point(point, args.extents).offset(args.strides) +
                            (group * args.channels + channel) * args.strides.channel;
 #pragma unroll
@@ -55,7 +57,8 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) operand_pack(const __
     if (targets[index] == NOWHERE) continue;
     float chunk[CHUNK];
 #pragma unroll
-    for (int lane = 0; lane < CHUNK; ++lane) chunk[lane] = values[index][lane / LANES][lane % LANES] * power_of_two(exponent);
+    for (int lane = 0; lane < CHUNK; ++lane)
+      chunk[lane] = values[index][lane / LANES][lane % LANES] * power_of_two(exponent);
     const auto high = Pack<Operand, CHUNK>::rounded(chunk);
     high.store(args.packed + targets[index]);
     if constexpr (SPLIT) {

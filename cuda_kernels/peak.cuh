@@ -9,10 +9,12 @@ template <class T> inline unsigned wider_peak(unsigned peak, unsigned word) {
     peak = __float_as_uint(fmaxf(__uint_as_float(peak), fabsf(fmaf(value, 0.0f, value))));
   } else if constexpr (IS_SAME<T, float16>) {
     asm("{.reg .b32 x; fma.rn.f16x2 x, %1, %2, %1; abs.f16x2 x, x; max.f16x2 %0, %0, x;}"
-        : "+r"(peak) : "r"(word), "r"(0));
+        : "+r"(peak)
+        : "r"(word), "r"(0));
   } else {
     asm("{.reg .b32 x; fma.rn.bf16x2 x, %1, %2, %1; abs.bf16x2 x, x; max.bf16x2 %0, %0, x;}"
-        : "+r"(peak) : "r"(word), "r"(0));
+        : "+r"(peak)
+        : "r"(word), "r"(0));
   }
   return peak;
 }
@@ -28,9 +30,7 @@ template <class T, int N, int COUNT> inline float finite_peak(const Pack<T, N> (
 }
 
 // Magnitudes are ordered as their bits are, and the integer reduction is one instruction.
-inline float warp_peak(float peak) {
-  return __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(peak)));
-}
+inline float warp_peak(float peak) { return __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(peak))); }
 
 // Over the threads that share threadIdx.y, which are whole warps. Every thread of the block must call it.
 inline float block_row_peak(float peak) {

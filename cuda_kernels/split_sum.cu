@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_sum(const __grid_con
   Sum sum = 0;
   if (element < args.elements) {
 #pragma unroll 8
-    for (int split = threadIdx.y; split < args.splits; split += blockDim.y) sum += args.partials[split * args.elements + element];
+    for (int split = threadIdx.y; split < args.splits; split += blockDim.y)
+      sum += args.partials[split * args.elements + element];
   }
 
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;

@@ -6,8 +6,12 @@ using int64 = long long;
 using int32 = int;
 using int8 = signed char;
 using float32 = float;
-struct float16 { unsigned short bits; };
-struct bfloat16 { unsigned short bits; };
+struct float16 {
+  unsigned short bits;
+};
+struct bfloat16 {
+  unsigned short bits;
+};
 
 enum class Activation { IDENTITY, RELU, CLAMP, LEAKY_RELU, SILU };
 
@@ -17,8 +21,12 @@ constexpr unsigned WHOLE_WARP = 0xffffffffu;
 template <class A, class B> constexpr bool IS_SAME = false;
 template <class A> constexpr bool IS_SAME<A, A> = true;
 
-template <bool CONDITION, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool CONDITION, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
 template <bool CONDITION, class A, class B> using Either = typename Choice<CONDITION, A, B>::Type;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }

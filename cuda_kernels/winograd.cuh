@@ -203,8 +203,7 @@ inline void store_operand(Operand* address, const DomainLayout& layout, const fl
       for (int lane = 0; lane < LANES; ++lane) lanes[lane] -= high[lane];
       const auto low = Pack<Operand, LANES>::rounded(lanes);
 #pragma unroll
-      for (int part = 0; part < 3; ++part)
-        (part == LOW ? low : high).store(address + part * layout.part_stride);
+      for (int part = 0; part < 3; ++part) (part == LOW ? low : high).store(address + part * layout.part_stride);
     } else {
       high.store(address);
     }

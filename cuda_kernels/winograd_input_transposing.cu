@@ -48,7 +48,7 @@ inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS],
     if (SLOTS % WARP != 0 && slot >= SLOTS) break;
 #pragma unroll
     for (int word = 0; word < WORDS_PER_WARP; ++word) {
-      const unsigned(&halves)[PER_WORD] = bits[round][word];
+      const unsigned (&halves)[PER_WORD] = bits[round][word];
       const unsigned index = first_word + word;
       staged[slot][index % LANE_WORDS * WARP + index / LANE_WORDS] =
           masks[word] & (PER_WORD == 1 ? halves[0] : __byte_perm(halves[0], halves[PER_WORD - 1], 0x5410));

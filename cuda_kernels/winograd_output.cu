@@ -1,7 +1,7 @@
 // y = Aᵀ M A and the epilogue, for a y of any strides, at its best channels-last.
 #include "winograd_output.cuh"
 
-extern "C" __global__ void __launch_bounds__(WARP * BLOCK_TILES)
+extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
     winograd_output(const __grid_constant__ Arguments args) {
   const Place place(args);
   const int channel = args.layout.channel_of(place.column);

@@ -55,7 +55,7 @@ inline void write_channels(const Arguments& args, int block_column, Staged& stag
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARP * BLOCK_TILES)
+extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
     winograd_output_transposing(const __grid_constant__ Arguments args) {
   __shared__ Staged staged;
   const Place place(args);

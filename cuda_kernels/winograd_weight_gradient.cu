@@ -34,7 +34,7 @@ inline void sum_chunks(const Arguments& args, const float* first, float (&sums)[
 }
 
 // Asking for few resident blocks leaves the compiler registers to have all of a chunk's loads in flight.
-extern "C" __global__ void __launch_bounds__(WARP * BLOCK_WARPS, 2)
+extern "C" __global__ void __launch_bounds__(WARP* BLOCK_WARPS, 2)
     winograd_weight_gradient(const __grid_constant__ Arguments args) {
   // An odd row length keeps a warp's writes free of bank conflicts.
   __shared__ float staged[BLOCK_WARPS][WARP][TARGET | 1];

@@ -14,7 +14,8 @@ def parse_algorithm(algorithm: object, operation: str) -> Patterns:
     patterns = [algorithm] if isinstance(algorithm, str) else algorithm
     if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InvalidTypeError(
-            f'{operation}: algorithm must be a name such as "winograd_4x4" or a list of names, not {algorithm!r}'
+            f'{operation}: algorithm must be a name such as "winograd_4x4" or a list of names, '
+            f"not {algorithm!r}"
         )
     if not patterns:
         raise InvalidValueError(f'{operation}: algorithm is an empty list: use "auto" to allow everything')

@@ -15,6 +15,7 @@ from graphconv.plans import Plan, schedule_graph
 from graphconv.problems import PaddingLike, PerAxis
 from graphconv.runtime.arrays import View, device_label, kind_of
 from graphconv.runtime.discovery import resolve_device
+from graphconv.sizes import is_ordered_collection
 from graphconv.tensors import Shape, TensorSpec
 
 _CACHED_PLANS = 128
@@ -244,6 +245,4 @@ def _frozen_items(values: Iterable[object]) -> tuple[object, ...]:
 
 
 def _frozen(value: object) -> object:
-    return (
-        _frozen_items(value) if isinstance(value, Iterable) and not isinstance(value, str | type) else value
-    )
+    return _frozen_items(value) if is_ordered_collection(value) and not isinstance(value, type) else value

@@ -36,6 +36,8 @@ class Graph:
     ) -> Value:
         """An array that each run supplies. `shape` is channels-first whatever `channels_last` says."""
         what = f"input {name!r}"
+        if not isinstance(channels_last, bool | np.bool):
+            raise InvalidTypeError(f"{what}: channels_last must be True or False, not {channels_last!r}")
         spec = TensorSpec.activations(
             parse_shape(shape, f"{what}: shape"), parse_dtype(dtype, what), channels_last=channels_last
         )
@@ -59,12 +61,8 @@ class Graph:
             return self._register(Constant(self._claim(name), spec))
         source = kind_of(array, what).to_numpy(array)
         stored = parse_dtype(source.dtype if dtype is None else dtype, what)
-        if stored.is_integer and not _holds_int8(source):
-            raise InvalidValueError(
-                f"{what}: int8 cannot hold its values: round and clip them to [-128, 127]"
-            )
         spec = TensorSpec.dense(parse_shape(source.shape, what), stored)
-        data = np.array(source, stored.numpy, order="C")
+        data = _converted_copy(source, stored, what)
         data.flags.writeable = False
         return self._register(Constant(self._claim(name), spec, data))
 
@@ -303,6 +301,21 @@ def _check_floats(what: str, *values: Value) -> None:
                 f"{what}: {value.name!r} is {value.dtype}, and only convolutions take integers: "
                 "make it an output, and do the arithmetic outside the graph"
             )
+
+
+def _converted_copy(source: NDArray[Any], dtype: DType, what: str) -> NDArray[Any]:
+    """A conversion may round, and must lose nothing more."""
+    if source.dtype.kind in "cOSU":
+        raise InvalidTypeError(f"{what} has type {source.dtype}: give real numbers")
+    if dtype.is_integer and not _holds_int8(source):
+        raise InvalidValueError(f"{what}: int8 cannot hold its values: round and clip them to [-128, 127]")
+    with np.errstate(over="ignore"):
+        data = np.array(source, dtype.numpy, order="C")
+    if data.dtype != source.dtype and (np.isinf(data) & np.isfinite(source)).any():
+        raise InvalidValueError(
+            f"{what}: some of its values overflow {dtype}: scale them, or use a wider type"
+        )
+    return data
 
 
 def _holds_int8(array: NDArray[Any]) -> bool:

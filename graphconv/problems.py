@@ -1,7 +1,7 @@
 """A convolution's geometry and types, checked once, for any direction and 1 to 3 spatial axes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from graphconv.dtypes import DEFAULT_TOLERANCE, DType
 from graphconv.errors import InvalidTypeError, InvalidValueError
 from graphconv.layouts import is_channels_last
-from graphconv.sizes import ceil_div, whole_number
+from graphconv.sizes import ceil_div, is_ordered_collection, whole_number
 from graphconv.tensors import Shape, TensorSpec
 
 PerAxis = int | Sequence[int]
@@ -272,7 +272,7 @@ def _check_operands(
 
 def _entries(value: object, rank: int, what: str) -> list[object]:
     """One entry per axis, from a scalar, a single entry or `rank` entries."""
-    entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    entries = list(value) if is_ordered_collection(value) else [value]
     if len(entries) not in (1, rank):
         raise InvalidValueError(f"{what}={value!r} needs one entry for each of the {rank} spatial axes")
     return entries * (rank // len(entries))
@@ -298,7 +298,7 @@ def _parse_padding(padding: object, space: Shape, reaches: Shape, strides: Shape
 
 
 def _pad_pair(entry: object, what: str) -> tuple[int, int]:
-    pair = list(entry) if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry, entry]
+    pair = list(entry) if is_ordered_collection(entry) else [entry, entry]
     if len(pair) != 2:
         raise InvalidValueError(f"{what}: {entry!r} must be one number or a (before, after) pair")
     return whole_number(pair[0], what, minimum=0), whole_number(pair[1], what, minimum=0)

@@ -2,7 +2,9 @@
 
 import numbers
 import re
+from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
+from typing import TypeGuard
 
 from graphconv.errors import InvalidTypeError, InvalidValueError
 
@@ -19,6 +21,15 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def is_ordered_collection(value: object) -> TypeGuard[Iterable[object]]:
+    """A list, tuple or array of entries. Text, sets, dicts and arrays of no axes are not."""
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | Set | Mapping)
+        and getattr(value, "ndim", 1) > 0
+    )
 
 
 def whole_number(value: object, what: str, *, minimum: int) -> int:

@@ -1,12 +1,12 @@
 """What is known of a tensor before there is data: shape, type and strides."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphconv.dtypes import DType
 from graphconv.errors import InvalidTypeError, InvalidValueError
-from graphconv.sizes import whole_number
+from graphconv.sizes import is_ordered_collection, whole_number
 
 Shape = tuple[int, ...]
 
@@ -86,7 +86,7 @@ class TensorSpec:
 
 
 def parse_shape(shape: object, what: str) -> Shape:
-    if isinstance(shape, str | Set | Mapping) or not isinstance(shape, Iterable):
+    if not is_ordered_collection(shape):
         raise InvalidTypeError(f"{what} must be a sequence of sizes such as (8, 64, 56, 56), not {shape!r}")
     sizes = tuple(whole_number(size, f"{what}: each size", minimum=0) for size in shape)
     if len(sizes) > MOST_AXES:

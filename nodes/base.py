@@ -64,9 +64,8 @@ class Memory(dict[Buffer, NDArray[Any]]):
     def __missing__(self, view: Buffer) -> NDArray[Any]:
         if view.base is None:
             raise KeyError(view)
-        first_bytes = (
-            self[view.base][(*[slice(1)] * len(view.base.spec.shape), ...)].reshape(-1).view(np.uint8)
-        )
+        first: tuple[Any, ...] = (*[slice(1)] * len(view.base.spec.shape), ...)
+        first_bytes = self[view.base][first].reshape(-1).view(np.uint8)
         memory = as_strided(first_bytes, (view.base.spec.span_bytes,), (1,))
         spec = view.spec
         self[view] = np.ndarray(spec.shape, spec.dtype.numpy, memory, view.offset, spec.byte_strides)

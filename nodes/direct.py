@@ -141,7 +141,7 @@ class _ConvArguments(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DirectConv(_Direct):
-    """Forward, or the data gradient. `second` is dense (filter..., a group's source channels, result channels)."""
+    """Forward, or the data gradient. `second` lies as (filter..., source channel, result channel)."""
 
     def cuda_launch(self, span: Span) -> Launch:
         problem, lanes = self.problem, Lanes.of(self.problem)

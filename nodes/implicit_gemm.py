@@ -1,4 +1,4 @@
-"""Implicit GEMM on a GPU's tensor cores, in any direction. The kernel gathers its left operand as it copies it."""
+"""Implicit GEMM on a GPU's tensor cores, in any direction. It gathers its left operand as it goes."""
 
 import ctypes
 import math
@@ -28,9 +28,9 @@ _MOST_CHANNELS_THROUGH_L1 = 32
 
 
 class GemmShape(NamedTuple):
-    """`count` products of (rows × terms) and (terms × columns): one for each group and phase."""
+    """GEMMs of (rows × terms) and (terms × columns): one for each group and phase."""
 
-    count: int
+    gemms: int
     rows: int
     columns: int
     terms: int
@@ -50,7 +50,7 @@ class GemmShape(NamedTuple):
 
     def blocks(self, config: GemmConfig) -> int:
         tiles = ceil_div(self.rows, config.block_rows) * ceil_div(self.columns, config.block_columns)
-        return self.count * tiles * config.splits
+        return self.gemms * tiles * config.splits
 
     def stages_per_split(self, config: GemmConfig, *, split_operands: bool) -> int:
         return ceil_div(self.terms, config.splits * STAGE_TERMS // (2 if split_operands else 1))

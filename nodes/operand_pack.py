@@ -46,10 +46,10 @@ class _Arguments(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OperandPack(Node):
-    """`packed` is channels-last, with each group padded to whole chunks: once, or as high and then low halves.
+    """`packed` is channels-last, each group padded to whole chunks: once, or as high and then low halves.
 
-    With `peaks`, of each sample or of the whole tensor, it is scaled, and `exponents` has one for each sample.
-    The node is one unit.
+    With `peaks`, of each sample or of the whole tensor, it is scaled, and `exponents` has one for each
+    sample. The node is one unit.
     """
 
     kind = "pack"

@@ -30,7 +30,7 @@ class _Arguments(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SplitSum(Node):
-    """`partials` is (splits, the result's shape...), dense in any order with the splits slowest. It is one unit."""
+    """`partials` is (splits, the result's shape...), dense with the splits slowest. It is one unit."""
 
     kind = "split_sum"
 

@@ -274,3 +274,18 @@ def test_an_activation_before_a_residual_fuses_with_it(device):
     plan = gcv.plan(graph, device=device)
     assert {operation for _, operation in plan.dag.nodes(data="operation")} == {"conv1"}
     assert_matches_reference(graph, run_poisoned(plan, inputs, device), inputs, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"), [(np.array([1.0, 1e9]), "overflow float16"), (np.array([1j]), "give real numbers")]
+)
+def test_a_constant_is_not_converted_at_a_loss(array, message):
+    with pytest.raises(gcv.GraphConvError, match=message):
+        gcv.Graph().constant("w", array, dtype="float16")
+
+
+@pytest.mark.parametrize("padding", [np.array(1), {2, 1}], ids=["no axes", "set"])
+def test_padding_that_is_no_number_or_sequence(padding):
+    with pytest.raises(TypeError, match="must be") as caught:
+        gcv.conv(normal((1, 2, 5, 5)), normal((2, 2, 3, 3)), padding=padding)
+    assert isinstance(caught.value, gcv.GraphConvError)

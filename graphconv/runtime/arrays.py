@@ -1,4 +1,4 @@
-"""The array libraries that graphconv takes and returns. None is imported before a user hands over an array."""
+"""The array libraries that graphconv takes and returns. None is imported before a user has."""
 
 import functools
 import sys
@@ -79,12 +79,14 @@ class _PyTorch(ArrayKind):
     def view(self, array: Any) -> View:
         if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided:
             raise InvalidTypeError(
-                f"a {array.layout} tensor on {array.device} cannot be read: give a dense one on the CPU or CUDA"
+                f"a {array.layout} tensor on {array.device} cannot be read: "
+                "give a dense one on the CPU or CUDA"
             )
         name = _cached_dtype_name(array.dtype)
         return View(array.data_ptr(), array.shape, array.stride(), name, array.get_device())
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
+        self.view(array)  # which refuses tensors without dense memory
         host = array.detach().cpu()
         is_bfloat16 = host.dtype is self._torch.bfloat16
         values: NDArray[Any] = (host.view(self._torch.int16) if is_bfloat16 else host).numpy()
@@ -234,5 +236,6 @@ def stream_handle(stream: Any) -> int:
         if hasattr(stream, attribute):
             return int(getattr(stream, attribute))
     raise InvalidTypeError(
-        f"stream is a {type(stream).__name__}: give a PyTorch, CuPy, PyCUDA or cuda.core stream, or its handle"
+        f"stream is a {type(stream).__name__}: give a PyTorch, CuPy, PyCUDA or cuda.core stream, "
+        "or its handle"
     )

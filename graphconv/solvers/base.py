@@ -17,8 +17,8 @@ class Site:
     """One convolution in a graph, with the buffers that connect it to the rest.
 
     x, w and y keep their roles in every direction, and have the problem's specs. They may be views of
-    dense memory in any order of axes, with no offset. The bias (one value for each channel), the residual and the epilogue apply to the
-    result; a weight gradient and an integer convolution have none.
+    dense memory in any order of axes, with no offset. The bias (one value for each channel), the residual
+    and the epilogue apply to the result; a weight gradient and an integer convolution have none.
     """
 
     operation: str

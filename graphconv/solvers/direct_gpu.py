@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from graphconv.arithmetic import SUM_ERROR
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
 from graphconv.nodes import direct, geometry
@@ -15,7 +16,6 @@ from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.rearranging import copy_step, split_groups
 from graphconv.solvers.split_reduction import split_writer
 from graphconv.tensors import TensorSpec
-from graphconv.arithmetic import SUM_ERROR
 
 _THREADS_PER_PROCESSOR = 1024
 # A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
@@ -107,7 +107,7 @@ class GpuDirect(Solver):
 
 
 def _weights_by_tap(site: Site, device: Device) -> tuple[Buffer, Step]:
-    """A copy with the axes (filter..., source channel, group, result channel), the last two being one in effect."""
+    """A copy whose memory order is (filter..., source channel, group, result channel)."""
     grouped = split_groups(site.w, 0, site.problem.groups).spec
     produced, gathered = (1, 2) if site.problem.direction is Direction.FORWARD else (2, 1)
     order = (*range(3, len(grouped.shape)), gathered, 0, produced)

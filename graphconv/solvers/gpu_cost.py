@@ -69,7 +69,7 @@ def _cublas_seconds(gemm: BatchedGemm, units: int, device: Device) -> float:
 def implicit_gemm_seconds(
     shape: GemmShape, config: GemmConfig, device: Device, *, split_operands: bool
 ) -> float:
-    copied = (config.block_rows + config.block_columns) * _COPY_COST
+    copied: float = (config.block_rows + config.block_columns) * _COPY_COST
     if shape.narrow_group:
         copied *= 1 + _SCATTERED_COPY_CHANNELS / shape.narrow_group
     products = config.block_rows * config.block_columns * (1.5 if split_operands else 1) * _PRODUCT_COST

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
 from graphconv.nodes import geometry
@@ -19,7 +20,6 @@ from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.gemm_operands import FORMS, OperandForm, packed_spec, prepare_operand
 from graphconv.solvers.rearranging import swapped_filters
 from graphconv.solvers.split_reduction import split_writer
-from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
 
 _TILES = (
     GemmConfig(128, 128, 64, 64),
@@ -51,7 +51,7 @@ class ImplicitGemmVariant(Variant):
         if self.form is OperandForm.INT8:
             return 0.0
         terms = min(GemmShape.of(self.problem).terms, _MOST_TERMS_PER_SPLIT)
-        # What the tensor cores add up at a time; a split operand's three products take three additions a term.
+        # What the tensor cores add up at a time; split operands take three additions a term.
         run = self.config.stages_per_promotion * STAGE_TERMS or terms
         additions, run = (3 * run // 2, run // 2) if self.form is OperandForm.SPLIT else (run, run)
         roundings = [SPLIT_ERROR] if self.form is OperandForm.SPLIT else []

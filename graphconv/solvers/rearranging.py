@@ -34,7 +34,7 @@ def split_groups(buffer: Buffer, axis: int, groups: int) -> Buffer:
 def swapped_filters(
     site: Site, device: Device, *, mirrored: bool, channels_last: bool
 ) -> tuple[Buffer, Step]:
-    """The weights (K, C/G, filter...) as (C, K/G, filter...), which take dy to dx, and the step that makes them."""
+    """The weights (K, C/G, filter...) as (C, K/G, filter...), which take dy to dx, and their copy."""
     groups, w = site.problem.groups, site.w.spec
     shape = (groups * w.shape[1], w.shape[0] // groups, *w.shape[2:])
     swapped = site.new_buffer(

@@ -114,7 +114,7 @@ def _add(total: Tensor, part: Tensor) -> None:
 
 def _grouped(problem: ConvProblem, tensor: Tensor) -> Tensor:
     """A view of (N, channels, space...) in the order of a piece."""
-    return tensor.unflatten(1, (problem.groups, -1)).movedim(2, -1).transpose(0, 1)
+    return torch.unflatten(tensor, 1, (problem.groups, -1)).movedim(2, -1).transpose(0, 1)
 
 
 def _widened(problem: ConvProblem, tensor: Tensor, power: int) -> Tensor:

@@ -8,6 +8,7 @@ from cuda.bindings import driver as api
 
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.launches import KernelLaunch, pointer_field
+from graphconv.runtime.arrays import DEFAULT_STREAM
 from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
 from graphconv.runtime.cuda.launcher import Launcher, Work, bound_arguments
 
@@ -108,8 +109,9 @@ class Recording:
         self._addresses = addresses
 
 
-def is_capturing(stream: Any) -> bool:
-    return bool(checked(api.cuStreamIsCapturing(stream)))
+def is_capturing(stream: int) -> bool:
+    """The default stream never is, and not asking saves a run a microsecond."""
+    return stream != DEFAULT_STREAM and bool(checked(api.cuStreamIsCapturing(stream)))
 
 
 def _capture_frontier(stream: Any) -> tuple[Any, list[Any]]:

@@ -1,4 +1,4 @@
-"""Stand-ins on the GPU for arrays that kernels cannot use in place: on the host, misaligned or strided otherwise."""
+"""Stand-ins for arrays that kernels cannot use in place: on the host, misaligned or strided otherwise."""
 
 from typing import Any
 

@@ -1,0 +1,68 @@
+"""compute-sanitizer finds no bad access and no race in any kernel. Run as a script, this is its workload."""
+
+import itertools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import graphconv as gcv
+from graphconv.nodes.launches import KernelLaunch
+from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
+from graphconv.runtime.executor import random_array
+
+# The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
+CASES = [
+    ("winograd_4x4_split", "float32", 76, 1, 1),
+    ("winograd_2x3_fp16", "bfloat16", 266, 2, 1),
+    ("implicit_gemm_split", "float32", 20, 2, 2),
+    ("implicit_gemm", "bfloat16", 136, 1, 1),
+    ("direct", "float16", 24, 24, 2),
+    ("direct", "float32", 12, 2, 1),
+]
+
+
+def plans(device):
+    for (algorithm, dtype, channels, groups, stride), channels_last in itertools.product(
+        CASES, (True, False)
+    ):
+        graph, shape = gcv.Graph(), (2, channels, 9, 11)
+        x = graph.input("x", shape, dtype, channels_last=channels_last)
+        w = graph.input("w", (channels, channels // groups, 3, 3), dtype)
+        geometry = {"padding": 1, "groups": groups, "stride": stride}
+        y = graph.conv(x, w, graph.input("bias", (channels,), dtype), **geometry)
+        dy = graph.input("dy", y.shape, dtype, channels_last=channels_last)
+        graph.output("y", graph.relu(graph.add(y, dy)))
+        graph.output("dx", graph.conv_backward_data(dy, w, shape, **geometry))
+        graph.output("dw", graph.conv_backward_weights(x, dy, w.shape, **geometry))
+        yield gcv.plan(graph, device=device, algorithm=algorithm)
+
+
+def test_the_workload_reaches_every_kernel_file():
+    steps = [step for plan in plans("h100") for step in plan._schedule.steps]
+    launches = [node.cuda_launch(next(step.spans())) for step in steps for node in step.nodes]
+    reached = {launch.kernel.name for launch in launches if isinstance(launch, KernelLaunch)}
+    assert reached == {path.stem for path in KERNEL_FOLDER.glob("*.cu")}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer on PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_is_clean(tool):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", __name__]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
+    )
+    assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
+    assert f"ran {2 * len(CASES)} plans" in result.stdout
+    assert "0 errors" in result.stdout
+
+
+if __name__ == "__main__":
+    results = [
+        plan.run({name: random_array(buffer.spec) for name, buffer in plan._schedule.inputs.items()})
+        for plan in plans("cuda")
+    ]
+    print(f"ran {len(results)} plans")
