@@ -118,7 +118,7 @@ def _grouped(problem: ConvProblem, tensor: Tensor) -> Tensor:
 
 
 def _widened(problem: ConvProblem, tensor: Tensor, power: int) -> Tensor:
-    widened = _grouped(problem, tensor).to(torch.float64, memory_format=torch.contiguous_format)
+    widened: Tensor = _grouped(problem, tensor).to(torch.float64, memory_format=torch.contiguous_format)
     return widened if power == 1 else widened.pow(power)
 
 
