@@ -1,5 +1,6 @@
-// The weight gradient, directly. A thread takes one tap and a few channels through a run of dy's points,
-// and writes a partial result. `ways` threads interleave on each run, where points are neighbours in memory.
+// The weight gradient, directly. A thread takes TAPS neighbouring taps and a few channels through a run of dy's
+// points, and writes a partial result. `ways` threads interleave on each run, where points are neighbours in memory.
+// TAPS is above 1 only where the next tap of a point reads the same x as this tap of the next point.
 #include "direct.cuh"
 
 struct Arguments {
@@ -8,14 +9,28 @@ struct Arguments {
   Epilogue epilogue;
   TensorStrides x_strides, dy_strides, result_strides;
   int64 split_stride;
-  Geometry geometry;
+  Geometry geometry;  // its filter along W counts threads
   Divider ways, out_packs, in_packs, group_out_channels;
   unsigned threads, points, run_length;
   int group_in_channels;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/direct.py");
 
-using Sums = Sum[TERMS][LANES];
+using Sums = Sum[TAPS][TERMS][LANES];
+
+// Points past `count` are left out, not multiplied by zero, which would turn an infinity in x into NaN.
+inline void add_points(const Pack<Source, SOURCE_LANES> (&values)[POINTS + TAPS - 1],
+                       const Pack<Source, LANES> (&gradients)[POINTS], int count, Sums& sums) {
+#pragma unroll
+  for (int point = 0; point < POINTS; ++point) {
+    if (point >= count) break;
+#pragma unroll
+    for (int index = 0; index < TAPS * TERMS * LANES; ++index) {
+      const int tap = index / (TERMS * LANES), term = index / LANES % TERMS, lane = index % LANES;
+      sums[tap][term][lane] += product(values[point + tap][source_lane(lane, term)], gradients[point][lane]);
+    }
+  }
+}
 
 // Add the thread's points in the row of point `index`, up to `end`. Returns its first point after them.
 inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy, const Point& tap, unsigned index,
@@ -39,27 +54,30 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
 #pragma unroll 1
   for (int first = 0; row_inside && first < count; first += POINTS) {
     // Several points at a time, so that their loads are in flight together.
-    Pack<Source, SOURCE_LANES> values[POINTS] = {};
+    Pack<Source, SOURCE_LANES> values[POINTS + TAPS - 1] = {};
     Pack<Source, LANES> gradients[POINTS] = {};
+    const Source* window = x;
 #pragma unroll
-    for (int next = 0; next < POINTS;
-         ++next, x += x_step * args.x_strides.space[2], dy += step * args.dy_strides.space[2])
-      if (first + next < count & unsigned(source.at[2] + (first + next) * x_step) < geometry.source_size[2]) {
-        values[next] = Pack<Source, SOURCE_LANES>::load(x);
-        gradients[next] = Pack<Source, LANES>::load(dy);
-      }
+    for (int next = 0; next < POINTS + TAPS - 1; ++next) {
+      if (unsigned(source.at[2] + (first + next) * x_step) < geometry.source_size[2] &
+          (TAPS > 1 || first + next < count))
+        values[next] = Pack<Source, SOURCE_LANES>::load(window);
+      window += x_step * args.x_strides.space[2];
+      if (next == POINTS - 1) x = window;
+    }
 #pragma unroll
-    for (int next = 0; next < POINTS; ++next)
-#pragma unroll
-      for (int term = 0; term < TERMS; ++term)
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane)
-          sums[term][lane] += product(values[next][source_lane(lane, term)], gradients[next][lane]);
+    for (int next = 0; next < POINTS; ++next, dy += step * args.dy_strides.space[2])
+      if (first + next < count) gradients[next] = Pack<Source, LANES>::load(dy);
+    if (TAPS == 1 || first + POINTS <= count)
+      add_points(values, gradients, POINTS, sums);
+    else
+      add_points(values, gradients, count - first, sums);
   }
   return index + count * step;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    direct_weights(const __grid_constant__ Arguments args) {
   unsigned rest = blockIdx.x * THREADS + threadIdx.x;
   if (rest >= args.threads) return;
   const int way = args.ways.take(rest), filter = args.out_packs.take(rest) * LANES,
@@ -67,6 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __gri
   Point tap(rest, args.geometry.filter);
   const unsigned run = tap.sample;
   tap.sample = filter;
+  tap.at[2] *= TAPS;
   unsigned group = filter;
   args.group_out_channels.take(group);
   const Source* x = args.x + (group * args.group_in_channels + channel) * args.x_strides.channel;
@@ -80,9 +99,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) direct_weights(const __gri
   const int64 first =
       (run * args.ways.divisor + way) * args.split_stride + tap.offset(strides) + channel * strides.channel;
 #pragma unroll
-  for (int term = 0; term < TERMS; ++term)
-#pragma unroll
-    for (int lane = 0; lane < LANES; lane += RESULT_LANES)
-      args.epilogue.store(reinterpret_cast<const Sum(&)[RESULT_LANES]>(sums[term][lane]),
-                          first + lane * strides.outer + term * strides.channel, 0);
+  for (int index = 0; index < TAPS * TERMS * LANES; index += RESULT_LANES) {
+    const int next = index / (TERMS * LANES), term = index / LANES % TERMS, lane = index % LANES;
+    if (tap.at[2] + next < args.geometry.taps[2])
+      args.epilogue.store(reinterpret_cast<const Sum(&)[RESULT_LANES]>(sums[next][term][lane]),
+                          first + next * strides.space[2] + term * strides.channel + lane * strides.outer, 0);
+  }
 }

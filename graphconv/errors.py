@@ -18,7 +18,7 @@ class OutOfMemoryError(GraphConvError, MemoryError):
 
 
 class LimitError(GraphConvError, MemoryError, ValueError):
-    """No plan fits `workspace_limit` or `constant_limit`. The message gives the smallest that would do."""
+    """No plan fits `workspace_limit`, `constant_limit` or the kernels' own limits on size."""
 
 
 class DeviceError(GraphConvError, RuntimeError):

@@ -10,6 +10,7 @@ from graphconv.nodes import geometry
 from graphconv.nodes.base import Buffer, Node, Span, present
 from graphconv.nodes.launches import (
     POINTER_ALIGNMENT,
+    WARP,
     Constants,
     Divider,
     Launch,
@@ -25,6 +26,7 @@ from graphconv.tensors import Shape
 THREADS = 128
 POINTS_PER_THREAD = 4
 _MOST_LANES = 8
+_MOST_TAPS = 7
 
 
 class Lanes(NamedTuple):
@@ -75,10 +77,25 @@ def threads_per_phase(problem: ConvProblem) -> int:
     return samples * math.prod(thread_extents(problem)) * channels // Lanes.of(problem).out
 
 
-def threads_per_partial(problem: ConvProblem) -> int:
-    """DirectWeightGradient's threads that make one whole partial result between them."""
-    lanes = Lanes.of(problem)
-    return problem.w.size // (lanes.out * lanes.terms)
+class WeightThreads(NamedTuple):
+    """How DirectWeightGradient's threads share out the weights."""
+
+    taps: int  # of each thread, along the last axis
+    filter_extents: Shape  # the grid of threads over the filter
+    per_partial: int  # the threads that make one whole partial result between them
+    resident_blocks: int  # of a multiprocessor; this tells the compiler how many registers it may spend
+    along_channels: bool  # a warp's lanes take different weights of one point, rather than different points
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "WeightThreads":
+        lanes, (*slower, width) = Lanes.of(problem), problem.filter_shape
+        packs = problem.w.shape[0] // lanes.out * (problem.group_in_channels // lanes.terms)
+        along_channels = problem.x.channels_last and packs * math.prod(problem.filter_shape) >= WARP
+        slides = along_channels and lanes.terms == 1 and problem.stride[-1] == problem.dilation[-1]
+        taps = ceil_div(width, ceil_div(width, _MOST_TAPS)) if slides else 1
+        extents = (*slower, ceil_div(width, taps))
+        resident_blocks = 3 if taps * lanes.terms * lanes.out >= 24 else 5
+        return cls(taps, extents, packs * math.prod(extents), resident_blocks, along_channels)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -207,6 +224,7 @@ class DirectWeightGradient(_Direct):
 
     def cuda_launch(self, span: Span) -> Launch:
         problem, lanes, splits = self.problem, Lanes.of(self.problem), self.writer.splits
+        threads = WeightThreads.of(problem)
         points = problem.y.size // problem.y.shape[1]
         arguments = _WeightsArguments(
             epilogue=self.writer.arguments,
@@ -219,16 +237,22 @@ class DirectWeightGradient(_Direct):
             out_packs=Divider.of(problem.w.shape[0] // lanes.out),
             in_packs=Divider.of(problem.group_in_channels // lanes.terms),
             group_out_channels=Divider.of(problem.group_out_channels),
-            threads=splits * threads_per_partial(problem),
+            threads=splits * threads.per_partial,
             points=points,
             run_length=ceil_div(points, splits // self.ways),
             group_in_channels=problem.group_in_channels,
         )
+        arguments.geometry.filter = geometry.dividers(threads.filter_extents)
         # Partial results have their output channels together, so that a warp's stores are too.
         result_lanes = min(lanes.out, POINTER_ALIGNMENT // DType.FLOAT32.itemsize) if splits > 1 else 1
         return kernel_launch(
             "direct_weights",
-            {**self.common_constants(), "RESULT_LANES": result_lanes},
+            {
+                **self.common_constants(),
+                "RESULT_LANES": result_lanes,
+                "TAPS": threads.taps,
+                "RESIDENT_BLOCKS": threads.resident_blocks,
+            },
             arguments,
             {"x": self.first, "dy": self.second, **self.writer.pointers},
             blocks=ceil_div(arguments.threads, THREADS),

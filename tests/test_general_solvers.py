@@ -39,6 +39,7 @@ GEOMETRIES = {
     "odd groups": ((2, 15, 10, 10), (21, 5, 4, 3), {"padding": 5, "groups": 3}),
     "depthwise": ((3, 24, 12, 13), (24, 1, 7, 7), {"padding": 3, "groups": 24}),
     "depthwise, two filters each": ((3, 60, 12, 13), (120, 1, 3, 3), {"stride": 2, "groups": 60}),
+    "depthwise, wide filter": ((2, 32, 40), (32, 1, 11), {"padding": 5, "groups": 32}),
     "1-D": ((3, 20, 301), (12, 20, 7), {"padding": 4, "stride": 2, "dilation": 3}),
     "3-D": ((2, 8, 7, 8, 9), (16, 8, 3, 2, 3), {"padding": 1, "stride": (2, 1, 2)}),
     "few points, long sum": ((1, 1024, 4, 4), (64, 1024, 3, 3), {"padding": 1}),

@@ -391,3 +391,11 @@ def test_every_preset_plans_and_refuses_to_run(preset):
     for action in (plan.run, plan.check, plan.profile):
         with pytest.raises(DeviceError, match=r'\(preset\).*plan with device="cuda"'):
             action({"x": normal((2, 16, 12, 12))})
+
+
+def test_a_tensor_past_the_kernels_limits_is_a_memory_error():
+    graph = gcv.Graph()
+    x, w = graph.input("x", (2, 4, 8, 8)), graph.constant("w", shape=(4, 4, 3, 3))
+    graph.output("y", graph.conv(x, w, padding=2_000_000))
+    with pytest.raises(MemoryError, match="TiB is too large: use a smaller batch"):
+        gcv.plan(graph, device="h100")

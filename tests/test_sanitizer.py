@@ -19,8 +19,8 @@ CASES = [
     ("winograd_2x3_fp16", "bfloat16", 266, 2, 1),
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm", "bfloat16", 136, 1, 1),
-    ("direct", "float16", 24, 24, 2),
-    ("direct", "float32", 12, 2, 1),
+    ("direct", "float16", 48, 48, 1),
+    ("direct", "float32", 12, 2, 2),
 ]
 
 
@@ -51,7 +51,9 @@ def test_the_workload_reaches_every_kernel_file():
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer on PATH")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_is_clean(tool):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", __name__]
+    # cuda-bindings asks the driver for functions newer than it, which would count as API errors.
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command = ["compute-sanitizer", *options, sys.executable, "-m", __name__]
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
     )

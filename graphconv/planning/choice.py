@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from graphconv import algorithms
 from graphconv.accuracy import SAFETY_FACTOR
 from graphconv.devices import Device
-from graphconv.errors import InvalidValueError
+from graphconv.errors import InvalidValueError, LimitError
 from graphconv.operations import Convolution
 from graphconv.planning.estimates import Estimate, Offer, Task, estimate, offers
 from graphconv.planning.options import PlanOptions
 from graphconv.sizes import format_bytes
 from graphconv.solvers import SOLVERS
+
+# From this size on, a problem that no solver takes is a matter of memory.
+_HUGE_BYTES = 32 << 30
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,13 @@ class Choice:
 def choose(conv: Convolution, request: Request) -> Choice:
     _check_algorithm_is_known(conv, request)
     options = _options(request, request.constant_filter)
+    problem = request.task.problem
+    largest = max(tensor.nbytes for tensor in (problem.x, problem.w, problem.y))
+    if largest >= _HUGE_BYTES and all(offer.variant is None for offer in request.offers):
+        raise LimitError(
+            f"{conv.kind} {conv.name!r}: a tensor of {format_bytes(largest)} is too large: "
+            f"use a smaller batch or image ({_why_nothing_fits(request)})"
+        )
     if not options:
         raise InvalidValueError(f"{conv.kind} {conv.name!r}: {_why_nothing_fits(request)}")
     return Choice(conv, request, min(options, key=request.cost))

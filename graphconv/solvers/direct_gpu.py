@@ -17,7 +17,6 @@ from graphconv.solvers.rearranging import copy_step, split_groups
 from graphconv.solvers.split_reduction import split_writer
 from graphconv.tensors import TensorSpec
 
-_THREADS_PER_PROCESSOR = 1024
 # A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
 _FEWEST_POINTS = 32
 _MOST_POINTS = 1 << 14
@@ -48,7 +47,8 @@ class DirectVariant(Variant):
         """The weight gradient's partial results."""
         if self.problem.direction is not Direction.BACKWARD_WEIGHTS:
             return 1
-        to_fill = self.device.processors * _THREADS_PER_PROCESSOR // direct.threads_per_partial(self.problem)
+        threads = direct.WeightThreads.of(self.problem)
+        to_fill = self.device.processors * threads.resident_blocks * direct.THREADS // threads.per_partial
         return max(min(to_fill, self._points // _FEWEST_POINTS), self._fewest_splits)
 
     @property
@@ -73,11 +73,12 @@ class DirectVariant(Variant):
         return [copy, Step.whole(node)]
 
     def _weight_gradient(self, site: Site, splits: int) -> list[Step]:
-        # A warp's lanes go along the channels where those are neighbours, and enough to fill it.
-        along_channels = self.problem.x.channels_last and direct.threads_per_partial(self.problem) >= WARP
+        along_channels = direct.WeightThreads.of(self.problem).along_channels
         ways = 1 if along_channels else min(WARP, splits, max(self.problem.y.shape[-1] // 4, 1))
         writer, total = split_writer(
-            site, ceil_div(splits, ways) * ways, order=(*range(2, 2 + self.problem.rank), 1, 0)
+            site,
+            max(splits // ways, ceil_div(self._fewest_splits, ways)) * ways,
+            order=(*range(2, 2 + self.problem.rank), 1, 0),
         )
         node = direct.DirectWeightGradient(
             operation=site.operation,
