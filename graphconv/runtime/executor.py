@@ -41,7 +41,8 @@ def host_array(spec: TensorSpec) -> NDArray[Any]:
 
 def random_array(spec: TensorSpec, scale: float = 1.0) -> NDArray[Any]:
     """Seeded normal values. Zeros would not do: a GPU multiplies them faster than real data."""
-    values = np.random.default_rng(0).standard_normal(min(spec.size, _RANDOM_PERIOD), np.float32) * scale
+    values = np.random.default_rng(0).standard_normal(min(spec.size, _RANDOM_PERIOD), np.float32)
+    values = np.clip(values * 40, -128, 127) if spec.dtype.is_integer else values * scale
     memory = np.resize(values.astype(spec.dtype.numpy), spec.size)
     return np.ndarray(spec.shape, spec.dtype.numpy, memory.view(np.uint8), strides=spec.byte_strides)
 
