@@ -79,6 +79,11 @@ class WinogradInput(WinogradStage):
         written = self.v.spec.nbytes if self.chunk_rows else self.bytes_over_all_tiles(self.v)
         return self.x.spec.nbytes + written
 
+    @property
+    def transposes(self) -> bool:
+        """On a GPU. Such a block sees few channels, so it cannot find a tile's scale by itself."""
+        return not self.x.spec.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
+
     def run_cpu(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.cpu.winograd_input import run
 
@@ -87,9 +92,7 @@ class WinogradInput(WinogradStage):
     def cuda_launch(self, span: Span) -> Launch:
         x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
         row_length = layout.groups * layout.padded_channels
-        # A block that transposes sees few channels, so it cannot find a tile's scale by itself.
-        transposes = not x.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
-        if transposes:
+        if self.transposes:
             words = 2 if positions <= 20 else 1
             lanes = words * 4 // x.dtype.itemsize
             block = (WARP, min(_MOST_TRANSPOSED_TILES, tiles_per_transposing_block(words, positions)))
@@ -126,7 +129,7 @@ class WinogradInput(WinogradStage):
             samples=self.tiling.batch,
         )
         return kernel_launch(
-            "winograd_input_transposing" if transposes else "winograd_input",
+            "winograd_input_transposing" if self.transposes else "winograd_input",
             constants,
             arguments,
             {

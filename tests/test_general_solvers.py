@@ -63,6 +63,18 @@ def test_geometry_on_the_gpu(x_shape, w_shape, geometry, name, direction, channe
     assert error.l2 <= max(SAFETY_FACTOR * choice.error, 3e-7)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", ["direct_fp32_repacked", ["direct", "-direct_fp32_repacked"]], ids=str)
+@pytest.mark.parametrize("case", ["depthwise", "odd groups", "1-D"])
+def test_a_channels_first_weight_gradient_with_and_without_copies(case, algorithm):
+    x_shape, w_shape, geometry = GEOMETRIES[case]
+    error, _ = problem_error(
+        "backward_weights", x_shape, w_shape, "float32", "cuda", channels_last=False, geometry=geometry,
+        algorithm=algorithm,
+    )  # fmt: skip
+    assert_within(error, 1e-5)
+
+
 @both_solvers
 @both_orders
 @pytest.mark.parametrize("name", ["fp32", "bf16"])

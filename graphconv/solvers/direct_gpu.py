@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.arithmetic import SUM_ERROR
 from graphconv.devices import Device
@@ -91,6 +91,19 @@ class DirectVariant(Variant):
         return [Step.whole(node), *total]
 
 
+class RepackedVariant(DirectVariant):
+    """The weight gradient from channels-last copies of x and dy, which `problem` describes."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_repacked"
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        x, y = site.new_buffer("x", self.problem.x), site.new_buffer("dy", self.problem.y)
+        copies = [copy_step(site, "x", site.x, x, self.device), copy_step(site, "dy", site.y, y, self.device)]
+        return copies + super().lower(replace(site, problem=self.problem, x=x, y=y), in_flight)
+
+
 class GpuDirect(Solver):
     name = "direct"
 
@@ -105,6 +118,9 @@ class GpuDirect(Solver):
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         yield DirectVariant(problem, device)
+        if problem.direction is Direction.BACKWARD_WEIGHTS and problem.x.size and not problem.x.channels_last:
+            x, y = (TensorSpec.activations(t.shape, t.dtype, channels_last=True) for t in problem.sources)
+            yield RepackedVariant(replace(problem, x=x, y=y), device)
 
 
 def _weights_by_tap(site: Site, device: Device) -> tuple[Buffer, Step]:

@@ -10,8 +10,11 @@ from graphconv.nodes import geometry
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
 from graphconv.nodes.direct import POINTS_PER_THREAD, DirectConv, DirectWeightGradient, Lanes
+from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
 from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
+from graphconv.nodes.winograd_input import WinogradInput
+from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.sizes import ceil_div
 from graphconv.tensors import TensorSpec
 
@@ -27,6 +30,9 @@ _COPY_COST = 62
 # Copies from groups of this many channels take twice as long, as they use only a part of each cache line.
 _SCATTERED_COPY_CHANNELS = 12
 _STAGES_AROUND_THE_LOOP = 2.4
+# For one channel of one tile, whatever its size; and for each value of a plain copy.
+_TILE_TRANSPOSING_FLOPS = 300
+_VALUE_TRANSPOSING_FLOPS = 250
 # A load that a thread must wait for.
 _LOAD_SECONDS = 0.3e-6
 
@@ -47,7 +53,20 @@ def _seconds(node: Node, units: int, device: Device) -> float:
     if isinstance(node, DirectConv | DirectWeightGradient):
         return math.hypot(_direct_seconds(node, device), node.bytes_moved / device.bandwidth)
     whole = device.roofline_seconds(node.flops, node.bytes_moved, tensor_cores=node.uses_tensor_cores)
-    return whole * units / node.extent / _STREAMING_EFFICIENCY
+    return (
+        (whole / _STREAMING_EFFICIENCY + _transposing_flops(node) / device.fp32_flops) * units / node.extent
+    )
+
+
+def _transposing_flops(node: Node) -> int:
+    """What a node spends on turning its data between memory orders, as so many operations."""
+    if isinstance(node, WinogradInput) and node.transposes:
+        return _TILE_TRANSPOSING_FLOPS * node.tiling.tiles * node.tiling.pieces * node.x.spec.shape[1]
+    if isinstance(node, WinogradOutput) and not node.y.spec.channels_last:
+        return _TILE_TRANSPOSING_FLOPS * node.tiling.tiles * node.y.spec.shape[1]
+    if isinstance(node, ElementwiseMap) and max(map(abs, node.axes[0].strides)) > 1:
+        return _VALUE_TRANSPOSING_FLOPS * node.extent
+    return 0
 
 
 def _cublas_seconds(gemm: BatchedGemm, units: int, device: Device) -> float:
