@@ -96,9 +96,10 @@ def parse_layout(layout: object, what: str, *, of_weights: bool) -> Layout | Non
         if sorted(letters) == sorted(leading + space):
             axes = tuple(letters.index(letter) for letter in leading + space)
             return Layout(letters, axes, leading.index("G") if "G" in letters else None)
+    examples = '"HWCN" or "GNCDHW", where N is the output channel' if of_weights else '"NHWC" or "GNCDHW"'
     raise InvalidValueError(
         f"{what}={layout!r} is unknown: name each axis once, in the array's order, with N, C, optionally G, "
-        'and W (or L), HW or DHW; for example "NHWC" or "GNCDHW"'
+        f"and W (or L), HW or DHW; for example {examples}"
     )
 
 

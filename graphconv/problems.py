@@ -260,7 +260,8 @@ def _check_operands(
     if x.shape[1] != taken:
         raise InvalidValueError(
             f"{operation}: the input {x.shape} has {x.shape[1]} channels, but the weight {w.shape} with "
-            f"groups={groups} takes {taken}; shapes are channels-first: (N, C, space...)"
+            f"groups={groups} takes {taken}; shapes are channels-first: (N, C, space...) and "
+            f"({channels}, filter...)"
         )
     if w.shape[0] % groups:
         raise InvalidValueError(

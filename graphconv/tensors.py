@@ -88,6 +88,8 @@ class TensorSpec:
 def parse_shape(shape: object, what: str) -> Shape:
     if not is_ordered_collection(shape):
         raise InvalidTypeError(f"{what} must be a sequence of sizes such as (8, 64, 56, 56), not {shape!r}")
+    if getattr(shape, "ndim", 1) > 1:
+        raise InvalidTypeError(f"{what} must be a sequence of sizes, not a whole array: give its .shape")
     sizes = tuple(whole_number(size, f"{what}: each size", minimum=0) for size in shape)
     if len(sizes) > MOST_AXES:
         raise InvalidValueError(f"{what} has {len(sizes)} axes, and a tensor may have {MOST_AXES}")

@@ -119,3 +119,13 @@ def test_int8_layers_chain_exactly_and_take_no_arithmetic(device):
         graph.conv(y, y)
     with pytest.raises(ValueError, match="int8 cannot hold"):
         graph.constant("wide", np.array([300.0]), dtype="int8")
+
+
+def test_errors_say_how_to_give_the_weight():
+    x, w = np.ones((1, 8, 6, 6), np.float32), np.ones((4, 8, 3, 3), np.float32)
+    with pytest.raises(ValueError, match=r"'OIHW' is unknown.*N is the output channel"):
+        gcv.conv(x, w, weight_layout="OIHW")
+    with pytest.raises(ValueError, match=r"takes 4.*\(C, K/groups, filter"):
+        gcv.conv_transpose(x, w)
+    with pytest.raises(TypeError, match=r"weight_shape .* give its \.shape$"):
+        gcv.conv_backward_weights(x, x[:, :4], w, padding=1)

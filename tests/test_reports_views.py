@@ -11,6 +11,7 @@ import pytest
 import graphconv as gcv
 from graphconv import reports
 from graphconv.reports.pictures.lanes import assign_lanes
+from graphconv.reports.pictures.legends import kind_colours
 from tests import test_reports_samples as samples
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -188,3 +189,31 @@ def test_importing_the_reports_brings_no_heavy_library():
     heavy = ("rich", "networkx", "numba", "pycuda", "matplotlib")
     code = f"import sys, graphconv.reports; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_table_of_convolutions_names_directions_and_exact_results():
+    g = gcv.Graph()
+    x, w = g.input("x", (1, 8, 6, 6), "int8"), g.input("w", (8, 8, 3, 3), "int8")
+    g.output("up", g.conv_transpose(x, w))
+    g.output("dx", g.conv_backward_data(x, w, x.shape, padding=1))
+    g.output("dw", g.conv_backward_weights(x, x, w.shape, padding=1))
+    text = repr(gcv.plan(g, device="h100"))
+    for direction in ("transposed", "data gradient", "weight gradient"):
+        assert re.search(rf"{direction}, 3×3, 8 to 8 +\w+ +0 +0 ", text)
+
+
+def test_a_kind_of_node_keeps_its_colour_from_plan_to_plan():
+    kinds = ["range_scan", "pack", "implicit_gemm", "direct", "split_sum", "gemm", "from_a_later_release"]
+    colours = kind_colours(kinds)
+    assert colours == kind_colours(reversed(kinds))
+    assert len(set(colours.values())) == len(kinds)
+
+
+def test_a_buffer_too_narrow_for_its_name_shows_the_end_of_it():
+    g = gcv.Graph()
+    x, w = g.input("x", (8, 64, 32, 32), channels_last=True), g.constant("w", shape=(64, 64, 3, 3))
+    for index in range(8):
+        x = g.conv(x, w, padding=1, name=f"a_long_name_{index}")
+    g.output("y", x)
+    html = gcv.plan(g, device="h100", algorithm="winograd_4x4_fp32")._repr_mimebundle_()["text/html"]
+    assert labels(pictures(html)["The workspace: steps across, offsets up"]).count("V") == 8

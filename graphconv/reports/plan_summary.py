@@ -17,6 +17,11 @@ from graphconv.sizes import format_bytes
 Chosen = tuple[OperationInfo, ChoiceInfo]
 
 _NODE_ROWS = 24
+_DIRECTIONS = {
+    "conv_transpose": "transposed",
+    "conv_backward_data": "data gradient",
+    "conv_backward_weights": "weight gradient",
+}
 
 
 def headline(plan: PlanInfo) -> str:
@@ -60,7 +65,7 @@ def _peak(plan: PlanInfo) -> str:
 def convolution_table(plan: PlanInfo, rows: int | None = None) -> Table[Chosen]:
     columns: list[Column[Chosen]] = [
         name_column("convolution", lambda row: row[0].name),
-        Column("parameters", lambda row: row[0].detail),
+        Column("parameters", lambda row: _parameters(row[0])),
         Column("variant", lambda row: row[1].variant),
         number_column("predicted error", lambda row: row[1].predicted_error, format_error),
         number_column("tolerance", lambda row: row[1].tolerance, format_error),
@@ -88,6 +93,11 @@ def node_table(plan: PlanInfo) -> Table[NodeInfo]:
         selection=f"the first {_NODE_ROWS}",
         whole="plan.dag has every node",
     )
+
+
+def _parameters(operation: OperationInfo) -> str:
+    direction = _DIRECTIONS.get(operation.kind)
+    return f"{direction}, {operation.detail}" if direction else operation.detail
 
 
 def _chosen(plan: PlanInfo) -> list[Chosen]:

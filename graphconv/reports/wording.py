@@ -79,7 +79,7 @@ def format_share(share: float) -> str:
 
 
 def format_error(error: float) -> str:
-    return f"{error:.1e}"
+    return f"{error:.1e}" if error else "0"
 
 
 def format_tensor(tensor: TensorInfo) -> str:

@@ -17,6 +17,12 @@ _KIND_COLOURS = {
     "output_transform": "#22a884",
     "filter_transform": "#9b7be0",
     "elementwise": "#d667a8",
+    "range_scan": "#b5a820",
+    # Each pair does one job, on a GPU and on the CPU.
+    **dict.fromkeys(("pack", "filter_blocks"), "#2fb5c9"),
+    **dict.fromkeys(("implicit_gemm", "boxed_gemm"), "#7cb342"),
+    **dict.fromkeys(("direct", "boxed_dot"), "#a9744f"),
+    **dict.fromkeys(("split_sum", "part_totals"), "#6470d9"),
 }
 _SPARE_COLOURS = ("#b5a820", "#2fb5c9", "#7cb342", "#a9744f", "#6470d9", "#d9544f")
 
@@ -31,8 +37,9 @@ class Key(NamedTuple):
 
 def kind_colours(kinds: Iterable[str]) -> dict[str, str]:
     """Any kind gets a colour, including one from a later release."""
-    spare = itertools.cycle(_SPARE_COLOURS)
-    return {kind: _KIND_COLOURS.get(kind) or next(spare) for kind in dict.fromkeys(kinds)}
+    known = {kind: _KIND_COLOURS.get(kind) for kind in kinds}
+    spare = itertools.cycle(colour for colour in _SPARE_COLOURS if colour not in known.values())
+    return {kind: colour or next(spare) for kind, colour in known.items()}
 
 
 def kind_keys(kinds: Iterable[str], colours: Mapping[str, str]) -> list[Key]:

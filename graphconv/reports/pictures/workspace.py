@@ -69,10 +69,11 @@ def workspace_picture(plan: PlanInfo) -> Picture:
 
 
 def _draw_label(canvas: Canvas, box: Box, tensor: TensorInfo) -> None:
-    name, size = fitted(clip(tensor.name), box.width - 8, SMALL), format_bytes(tensor.size)
-    if not name or box.height < 15:
-        return
-    lines = [name, size] if box.height >= 30 and text_width(size, SMALL) <= box.width - 8 else [name]
+    room, size = box.width - 8, format_bytes(tensor.size)
+    # The band below the map names the operation, so a narrow box can do without it.
+    name = fitted(clip(tensor.name), room, SMALL) or fitted(tensor.name.rpartition(".")[2], room, SMALL)
+    lines = [line for line in (name, size) if line and text_width(line, SMALL) <= room]
+    lines = lines[: int(box.height // 15)]
     for index, line in enumerate(lines):
         canvas.text(
             box.centre, box.middle + 14 * index - 7 * (len(lines) - 1), line, anchor="middle", size=SMALL
