@@ -135,12 +135,19 @@ def test_inside_a_pytorch_graph(graph, plan, own_workspace, strided):
         assert_right(graph, y, seed)
 
 
-def test_a_first_run_inside_a_pytorch_graph(graph, plan):
-    x, captured = on_gpu(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(captured):
-        y = plan.run({"x": x})["y"]
-    captured.replay()
-    assert_right(graph, y)
+def test_the_first_run_of_a_process_inside_a_pytorch_graph():
+    script = """
+import torch, graphconv as gcv
+x, w = torch.ones(1, 8, 8, 8, device="cuda"), torch.ones(8, 8, 3, 3, device="cuda")
+captured = torch.cuda.CUDAGraph()
+with torch.cuda.graph(captured):
+    y = gcv.conv(x, w, algorithm="winograd")
+x *= 2
+captured.replay()
+print(y.round().unique().tolist())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert result.stdout.strip() == "[144.0]", result.stderr
 
 
 def test_memory_stays_flat(plan):

@@ -56,13 +56,13 @@ def layers():
     return found
 
 
-def errors(name, device, choose_for):
+def errors(name, device, choose_for, algorithm):
     dtype, tolerance = CLASSES[name]
     for layer, arrays in layers().items():
         x, w = (array.astype(DType(dtype).numpy) for array in arrays)
         x = laid_out(x, channels_last=True)
         choice = gcv.plan(
-            conv_graph(x, w, padding=1), device=choose_for, tolerance=tolerance
+            conv_graph(x, w, padding=1), device=choose_for, tolerance=tolerance, algorithm=algorithm
         )._schedule.choices[0]
         yield (
             layer,
@@ -82,9 +82,9 @@ def assert_all_within(measured, tolerance):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_resnet18_within_tolerance(device, name):
-    assert_all_within(errors(name, device, choose_for=device), CLASSES[name][1])
+    assert_all_within(errors(name, device, choose_for=device, algorithm="auto"), CLASSES[name][1])
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_resnet18_in_the_variants_an_h100_would_take(name):
-    assert_all_within(errors(name, "cpu", choose_for="h100"), CLASSES[name][1])
+def test_resnet18_in_the_winograd_variants_an_h100_would_take(device, name):
+    assert_all_within(errors(name, device, choose_for="h100", algorithm="winograd"), CLASSES[name][1])

@@ -232,8 +232,8 @@ def _why_nothing_fits(request: Request) -> str:
         )
     if not selected:
         return (
-            f"algorithm={list(request.algorithm)} selects none of the variants for this problem, "
-            f"which run from {next(iter(errors))} to {next(reversed(errors))}"
+            f"algorithm={list(request.algorithm)} selects none of the variants for this problem: "
+            f"use 'auto', or a name such as {next(iter(errors))}; plan.explain() lists them all"
         )
     best = min(selected, key=errors.__getitem__)
     alternative = f", or algorithm={min(fitting, key=errors.__getitem__)!r}" if fitting else ""

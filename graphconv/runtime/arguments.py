@@ -17,6 +17,8 @@ from graphconv.tensors import TensorSpec
 # Deciding whether two strided views meet is NP-complete. Slices of one array take a few steps.
 _OVERLAP_SEARCH_STEPS: Any = 10_000  # NumPy's stubs allow only 0 and -1
 
+_NEW_SHAPE = "shapes are channels-first, and a new shape needs a new plan"
+
 
 class Argument(NamedTuple):
     label: str
@@ -40,6 +42,7 @@ class Port:
 
     def __init__(self, role: str, name: str, buffer: Buffer) -> None:
         self.name, self.buffer, self.spec = name, buffer, buffer.spec
+        self._is_input = role == "input"
         self._label = f"{role} {name!r}"
         self._nbytes = buffer.spec.nbytes
 
@@ -52,12 +55,16 @@ class Port:
             parse_dtype(dtype, f"run: {self._label}")
             raise InvalidTypeError(
                 f"run: {self._label} is {dtype}, and the plan is for {spec.dtype}: "
-                f'convert with .astype("{spec.dtype}")'
+                + (
+                    f'convert with .astype("{spec.dtype}")'
+                    if self._is_input
+                    else "give an array of that type"
+                )
             )
         if shape != spec.shape:
             raise InvalidValueError(
                 f"run: {self._label} has shape {tuple(shape)}, and the plan is for {spec.shape}: "
-                "shapes are channels-first, and a new shape needs a new plan"
+                + (_NEW_SHAPE if self._is_input else "give an array of that shape")
             )
         if strides == spec.strides or spec.lies_like(strides) or not self._nbytes:
             return Argument(self._label, array, kind, view, True, address, address + self._nbytes)

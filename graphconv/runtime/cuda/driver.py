@@ -93,10 +93,10 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        # Held while work is queued or recorded, never while waiting for a run to end.
+        # Held while a run is queued; and throughout a plan's setup or profile, which use the stream below.
         self.lock = threading.RLock()
         self.context = cuda.Device(index).retain_primary_context()
-        with self:
+        with self, beside_captures():
             # PyCUDA launches only on streams of its own. What it launches here is recorded as graphs.
             self.stream = cuda.Stream(_NON_BLOCKING_STREAM)
 
@@ -144,7 +144,7 @@ class Allocation:
         self.address = 0
         if size == 0:
             return
-        with gpu:
+        with gpu, beside_captures():
             try:
                 memory = cuda.mem_alloc(size)
             except (cuda.MemoryError, OverflowError):

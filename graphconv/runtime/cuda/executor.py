@@ -188,7 +188,8 @@ class CudaExecutor(Executor):
 
     def _record(self, arrays: Sequence[int], workspace: int) -> Recording:
         movable = [port.buffer for port in self._ports]
-        return Recording(self._launcher, self._work, self._addresses(arrays, workspace), movable)
+        with beside_captures():
+            return Recording(self._launcher, self._work, self._addresses(arrays, workspace), movable)
 
     def _addresses(self, arrays: Sequence[int], workspace: int) -> dict[Buffer, int]:
         return (

@@ -11,7 +11,7 @@ from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.launches import Kernel, KernelLaunch, Launch, address_of, pointer_field
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.cublas import Cublas
-from graphconv.runtime.cuda.driver import Gpu
+from graphconv.runtime.cuda.driver import Gpu, beside_captures
 
 _SHARED_MEMORY_LIMIT = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
 
@@ -38,7 +38,7 @@ class Launcher:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._functions: dict[Kernel, Any] = {}
-        with gpu:
+        with gpu, beside_captures():
             self._cublas = Cublas(gpu.stream.handle)
 
     def load(self, work: Sequence[Work]) -> None:
