@@ -1,8 +1,10 @@
 """`plan.check`: each convolution's error on the user's own data."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +12,12 @@ from numpy.typing import NDArray
 from graphconv import reference
 from graphconv.accuracy import contract_norm, measure_error
 from graphconv.operations import Convolution, Program, Value
-from graphconv.planning.choice import Choice
 from graphconv.planning.schedule import Schedule
 from graphconv.runtime.arguments import Signature
 from graphconv.runtime.discovery import make_executor
+
+if TYPE_CHECKING:
+    from graphconv.planning.choice import Choice
 
 
 @dataclass(frozen=True)

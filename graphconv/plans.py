@@ -1,5 +1,7 @@
 """The public Plan: a thin front over a schedule, its executor and the reports."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,6 @@ from graphconv.algorithms import AlgorithmLike
 from graphconv.devices import Device
 from graphconv.errors import InvalidTypeError, InvalidValueError
 from graphconv.graph import Graph, snapshot
-from graphconv.planning.choice import Candidate
 from graphconv.planning.options import PlanOptions
 from graphconv.planning.schedule import BufferRecord, Schedule
 from graphconv.runtime.arguments import Signature
@@ -19,6 +20,8 @@ from graphconv.sizes import whole_number
 
 if TYPE_CHECKING:
     import networkx as nx
+
+    from graphconv.planning.choice import Candidate
 
 
 class Plan:
@@ -48,7 +51,7 @@ class Plan:
         return reports.buffer_table(list(self._schedule.workspace.records.values()))
 
     @property
-    def dag(self) -> "nx.DiGraph[str]":
+    def dag(self) -> nx.DiGraph[str]:
         """The nodes by name, frozen."""
         return self._schedule.dag
 
@@ -145,7 +148,7 @@ def plan(
 
 
 def schedule_graph(graph: Graph, device: Device, options: PlanOptions) -> Schedule:
-    # The planner brings networkx, which would double the time that `import graphconv` takes.
+    # The planner brings the solvers and networkx, which would double the time that `import graphconv` takes.
     from graphconv.planning.planner import make_schedule
 
     return make_schedule(snapshot(graph), device, options)

@@ -100,6 +100,13 @@ def test_activations_pass_nan_on(device, activation):
     assert np.isnan(y[0, :, 3:6, 3:6]).all()
 
 
+@pytest.mark.parametrize("magnitude", [1e-34, 1e36])
+@pytest.mark.parametrize("variant", ["4x4_fp32", "6x6_fp32", "6x6_split"])
+def test_results_at_the_ends_of_the_documented_range(variant, magnitude):
+    x, w = normal((2, 64, 12, 12), scale=magnitude), normal((16, 64, 3, 3), scale=1 / 24)
+    assert_within(conv_error(x, w, "cpu", algorithm=f"winograd_{variant}")[0], 1e-5)
+
+
 def test_zeros_give_zeros(device):
     x, w = np.zeros((1, 8, 8, 8), np.float32), np.zeros((8, 8, 3, 3), np.float32)
     plan = gcv.plan(conv_graph(x, w, padding=1), device=device, algorithm="winograd_4x4_split")

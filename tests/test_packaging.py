@@ -10,7 +10,15 @@ import pytest
 import graphconv as gcv
 from tests.test_docs import ROOT, blocks
 
-HEAVY_MODULES = {"pycuda", "numba", "matplotlib", "networkx", "rich", "torch"}
+HEAVY_MODULES = {
+    "pycuda",
+    "numba",
+    "matplotlib",
+    "networkx",
+    "rich",
+    "torch",
+    "ml_dtypes",
+}
 
 # An editable install of the checkout could otherwise stand in for a module that the wheel lacks.
 LIST_MODULE_FILES = r"""
@@ -107,3 +115,4 @@ def test_importing_loads_no_heavy_library(module, tmp_path):
     loaded = run(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)", cwd=tmp_path).split()
     assert module in loaded
     assert HEAVY_MODULES.isdisjoint(loaded)
+    assert module != "graphconv" or "graphconv.solvers" not in loaded

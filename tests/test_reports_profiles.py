@@ -273,3 +273,12 @@ def test_any_edited_field_is_refused_or_drawn_as_text(tmp_path):
         assert "<script" not in (tmp_path / "report.html").read_text(encoding="utf-8"), path
         drawn += 1
     assert drawn > 40
+
+
+def test_the_example_from_an_h100_draws_without_one(tmp_path):
+    example = gcv.load_profile(Path(__file__).parents[1] / "docs" / "h100_profile.json")
+    assert "NVIDIA H100" in repr(example)
+    assert [node.kind for node in example.nodes] == ["input_transform", "gemm", "output_transform"] * 2
+    assert example.total_seconds == pytest.approx(118e-6, rel=0.01)
+    example.save(tmp_path / "report.html")
+    assert "<svg" in (tmp_path / "report.html").read_text(encoding="utf-8")

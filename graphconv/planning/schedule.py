@@ -1,5 +1,7 @@
 """A schedule: frozen data that says what runs, in which order, and where every buffer lies."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,11 +10,12 @@ from graphconv.devices import Device
 from graphconv.nodes.base import ALIGNMENT, Buffer, Node, Step
 from graphconv.operations import Constant, Program
 from graphconv.planning import packing
-from graphconv.planning.choice import Choice
 from graphconv.tensors import Shape
 
 if TYPE_CHECKING:
     import networkx as nx
+
+    from graphconv.planning.choice import Choice
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Arena:
     size: int
 
     @classmethod
-    def packed(cls, lives: Mapping[Buffer, tuple[int, int]]) -> "Arena":
+    def packed(cls, lives: Mapping[Buffer, tuple[int, int]]) -> Arena:
         lifetimes = [packing.Lifetime(*life, buffer.size) for buffer, life in lives.items()]
         offsets = packing.pack(lifetimes, ALIGNMENT)
         records = {
@@ -50,7 +53,7 @@ class Arena:
         return cls(records, packing.height(lifetimes, offsets))
 
     @classmethod
-    def stacked(cls, buffers: Iterable[Buffer], steps: int) -> "Arena":
+    def stacked(cls, buffers: Iterable[Buffer], steps: int) -> Arena:
         """Buffers that are all alive throughout."""
         records, size = {}, 0
         for buffer in buffers:
@@ -75,7 +78,7 @@ class Schedule:
     device: Device
     program: Program  # after fusion
     choices: tuple[Choice, ...]
-    dag: "nx.DiGraph[str]"
+    dag: nx.DiGraph[str]
     setup: tuple[Step, ...]  # run once, before the first run
     steps: tuple[Step, ...]
     inputs: Mapping[str, Buffer]

@@ -1,13 +1,15 @@
 """From programs, schedules and timings to their plain descriptions. No other report code reads them."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import graphconv
 from graphconv.activations import Activation, ActivationKind
 from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.operations import Elementwise, Operation, Program, Rearrangement, Value
-from graphconv.planning.choice import Choice
 from graphconv.planning.schedule import Schedule
 from graphconv.problems import Direction
 from graphconv.reports.description import (
@@ -23,6 +25,9 @@ from graphconv.reports.description import (
 )
 from graphconv.reports.wording import format_shape
 from graphconv.timings import Timings
+
+if TYPE_CHECKING:
+    from graphconv.planning.choice import Choice
 
 
 def describe_graph(program: Program) -> GraphInfo:

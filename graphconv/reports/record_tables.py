@@ -1,10 +1,11 @@
 """The tables behind `plan.buffers`, `plan.explain()` and `plan.check()`."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graphconv.planning.choice import Candidate
 from graphconv.planning.schedule import BufferRecord
 from graphconv.reports.tables import Column, Table, largest, name_column, number_column
 from graphconv.reports.wording import format_error, format_seconds, format_shape
@@ -12,6 +13,7 @@ from graphconv.sizes import format_bytes
 
 if TYPE_CHECKING:
     from graphconv.checking import CheckRecord
+    from graphconv.planning.choice import Candidate
 
 _BUFFER_ROWS = 30
 _CANDIDATE_ROWS = 40
@@ -64,7 +66,7 @@ def candidate_table(records: Sequence[Candidate]) -> Table[Candidate]:
     )
 
 
-def check_table(records: "Sequence[CheckRecord]") -> "Table[CheckRecord]":
+def check_table(records: Sequence[CheckRecord]) -> Table[CheckRecord]:
     columns: list[Column[CheckRecord]] = [
         name_column("operation", lambda row: row.operation),
         Column("variant", lambda row: row.variant),
