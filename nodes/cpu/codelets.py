@@ -22,10 +22,9 @@ from graphconv.nodes.cpu.vectors import (
     emit_store,
     emit_switch,
 )
+from graphconv.winograd.candidates import LARGEST_TRANSFORM
 from graphconv.winograd.factoring import Factors, factors
 from graphconv.winograd.matrices import Transform, transform
-
-LARGEST_TRANSFORM = 8
 
 
 @functools.cache

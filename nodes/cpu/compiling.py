@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from graphconv.winograd import domains, factoring, matrices
+from graphconv.winograd import candidates, domains, factoring, matrices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +26,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 def _source_digest() -> str:
     """Of all that is compiled into a kernel. Numba itself watches only the kernel's own file."""
-    algebra = (domains.__file__, factoring.__file__, matrices.__file__)
+    algebra = (candidates.__file__, domains.__file__, factoring.__file__, matrices.__file__)
     paths = [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, algebra)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 

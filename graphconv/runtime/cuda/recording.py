@@ -22,7 +22,7 @@ class _MovableKernel:
     def __init__(self, node: Any, arguments: ctypes.Structure, pointers: list[tuple[str, int, int]]) -> None:
         """Each pointer is a field of the arguments, the slot of its array, and its offset in that array."""
         self.node = node
-        self._arguments = arguments
+        self._arguments = arguments  # kept alive, as the parameters below hold only its address
         self._pointers = [(*pointer_field(arguments, path), slot, offset) for path, slot, offset in pointers]
         self._argument_list = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         self.parameters = checked(api.cuGraphKernelNodeGetParams(node))
