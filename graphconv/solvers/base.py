@@ -1,11 +1,12 @@
 """What the planner asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from graphconv.activations import Epilogue
 from graphconv.devices import MINIMUM_COMPUTE_CAPABILITY, Device
+from graphconv.engines import Engine
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.problems import ConvProblem
@@ -41,12 +42,26 @@ class Site:
 
 
 class Variant(ABC):
-    """One way to compute one problem on one device."""
+    """One way to compute one problem on one device. Its name, engine and settings tell it from all others."""
 
     @property
     @abstractmethod
     def name(self) -> str:
         """Parts joined by `_`, from the general to the particular, so that a prefix selects a family."""
+
+    @property
+    def engine(self) -> Engine | None:
+        """None where there is no GEMM."""
+        return None
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        """Its kernels' configuration. A solver offers the one that the cost model likes best."""
+        return {}
+
+    def alternatives(self) -> Iterator["Variant"]:
+        """The same name and engine with each other setting that is worth timing, the likeliest first."""
+        return iter(())
 
     @property
     @abstractmethod

@@ -8,7 +8,8 @@ import nvtx
 import pycuda.driver as cuda
 
 from graphconv.nodes.base import Buffer, Step
-from graphconv.nodes.launches import Kernel, KernelLaunch, Launch, address_of, pointer_field
+from graphconv.nodes.launches import Kernel, KernelLaunch, Launch
+from graphconv.runtime.cuda.binding import bound_arguments
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.cublas import Cublas
 from graphconv.runtime.cuda.driver import Gpu, beside_captures
@@ -75,11 +76,3 @@ class Launcher:
             for item in work:
                 self.enqueue(item, addresses)
             self.gpu.stream.synchronize()
-
-
-def bound_arguments(launch: KernelLaunch, addresses: Mapping[Buffer, int]) -> ctypes.Structure:
-    """A copy of the kernel's arguments with the pointers filled in."""
-    arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
-    for field, buffer in launch.pointers.items():
-        setattr(*pointer_field(arguments, field), address_of(buffer, addresses))
-    return arguments

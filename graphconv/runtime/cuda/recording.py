@@ -9,8 +9,9 @@ from cuda.bindings import driver as api
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.launches import KernelLaunch, pointer_field
 from graphconv.runtime.arrays import DEFAULT_STREAM
+from graphconv.runtime.cuda.binding import bound_arguments
 from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
-from graphconv.runtime.cuda.launcher import Launcher, Work, bound_arguments
+from graphconv.runtime.cuda.launcher import Launcher, Work
 
 _INTO_THE_GRAPH = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
 _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
