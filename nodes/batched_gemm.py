@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from graphconv.dtypes import DType
+from graphconv.engines import Engine
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launches import GemmLaunch, Launch, Matrices
 
@@ -22,10 +23,13 @@ class BatchedGemm(Node):
     rows: int
     factor: float
     by_matrix: bool = False
+    engine: Engine = Engine.BLAS
+    heuristic: int = 0
+    pointer_table: Buffer | None = None
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.v, self.u)
+        return present(self.v, self.u, self.pointer_table)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -66,6 +70,9 @@ class BatchedGemm(Node):
         run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
+        return self.library_launch(span)
+
+    def library_launch(self, span: Span) -> GemmLaunch:
         first, count, rows = (*span, self.rows) if self.by_matrix else (0, self.matrices, span.length)
 
         def stack(buffer: Buffer) -> Matrices:
@@ -84,4 +91,7 @@ class BatchedGemm(Node):
             columns=self.columns,
             depth=self.depth,
             factor=self.factor,
+            engine=self.engine,
+            heuristic=self.heuristic,
+            pointer_table=self.pointer_table,
         )

@@ -3,10 +3,11 @@
 import ctypes
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.activations import Activation
 from graphconv.dtypes import DType
+from graphconv.engines import Engine
 from graphconv.nodes.base import Buffer
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
@@ -50,6 +51,17 @@ class Matrices:
     line_stride: int  # between rows, or between columns where those are contiguous
     column_major: bool = False
 
+    @property
+    def byte_offset(self) -> int:
+        """From the start of the buffer's storage."""
+        return self.buffer.offset + self.offset * self.buffer.spec.dtype.itemsize
+
+    def address(self, addresses: Mapping[Buffer, int]) -> int:
+        return addresses[self.buffer.storage] + self.byte_offset
+
+    def from_matrix(self, first: int) -> "Matrices":
+        return replace(self, offset=self.offset + first * self.matrix_stride)
+
 
 @dataclass(frozen=True)
 class GemmLaunch:
@@ -63,6 +75,12 @@ class GemmLaunch:
     columns: int
     depth: int
     factor: float
+    engine: Engine
+    heuristic: int = 0  # which of cuBLASLt's ranked algorithms
+    pointer_table: Buffer | None = None  # scikit-cuda's: a row of addresses for left, right and product
+
+    def __str__(self) -> str:
+        return f"{self.count} products of {self.rows}×{self.depth} by {self.depth}×{self.columns}"
 
 
 Launch = KernelLaunch | GemmLaunch

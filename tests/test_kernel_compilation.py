@@ -1,5 +1,6 @@
 """NVRTC compiles every kernel, and its disk cache survives damage and company. No GPU is needed."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from graphconv.nodes.launches import Kernel, KernelLaunch
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
+from tests.test_gemm_engines import SKCUDA, only
 
 PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
 
@@ -63,6 +65,7 @@ GRAPHS = {
         "winograd_2x2x2_fp16_m16", "bfloat16", NHWC, shape=(1, 3, 4, 4, 4), tail="relu"
     ),
     "m16 nchw": convolution("winograd_6x6_fp16_m16", "bfloat16", NCHW, tail="leaky_relu"),
+    "skcuda": convolution("winograd_2x2_fp32", "float32", NHWC),
     "many channels": convolution("winograd_2x2_fp16_m16", "bfloat16", NHWC, shape=(1, 8192, 4, 4)),
     "winograd gradients": gradients("winograd_2x2_split", "float32", NHWC),
     "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
@@ -78,7 +81,8 @@ GRAPHS = {
 
 @functools.cache
 def nodes_of(graph, preset):
-    schedule = gcv.plan(graph, device=preset)._schedule
+    with only(SKCUDA) if graph is GRAPHS["skcuda"] else contextlib.nullcontext():
+        schedule = gcv.plan(graph, device=preset)._schedule
     return [(node, next(step.spans())) for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
 
 

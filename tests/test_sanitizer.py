@@ -1,5 +1,6 @@
 """compute-sanitizer finds no bad access and no race in any kernel. Run as a script, this is its workload."""
 
+import importlib.util
 import itertools
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import graphconv as gcv
 from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
 from graphconv.runtime.executor import random_array
+from tests.harness import conv_graph, normal
+from tests.test_gemm_engines import SKCUDA, only
 
 # The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
 CASES = [
@@ -22,6 +25,8 @@ CASES = [
     ("direct", "float16", 48, 48, 1),
     ("direct", "float32", 12, 2, 2),
 ]
+
+HAS_SKCUDA = importlib.util.find_spec("skcuda") is not None
 
 
 def plans(device):
@@ -38,6 +43,10 @@ def plans(device):
         graph.output("dx", graph.conv_backward_data(dy, w, shape, **geometry))
         graph.output("dw", graph.conv_backward_weights(x, dy, w.shape, **geometry))
         yield gcv.plan(graph, device=device, algorithm=algorithm)
+    if device != "cuda" or HAS_SKCUDA:
+        graph = conv_graph(normal((2, 12, 9, 11)), normal((12, 12, 3, 3)))
+        with only(SKCUDA):
+            yield gcv.plan(graph, device=device, algorithm="winograd_2x2_fp32")
 
 
 def test_the_workload_reaches_every_kernel_file():
@@ -58,7 +67,7 @@ def test_the_sanitizer_is_clean(tool):
         command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
     )
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES)} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

@@ -22,6 +22,7 @@ _LIBRARIES = {
     "the cuda extra": (
         "pycuda", "cuda-bindings", "cuda-core", "nvmath-python", "nvidia-cublas", "nvidia-cuda-nvrtc", "nvtx",
     ),
+    "the skcuda extra": ("scikit-cuda",),
     "the torch extra": ("torch",),
 }  # fmt: skip
 

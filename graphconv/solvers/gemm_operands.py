@@ -7,10 +7,10 @@ from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.implicit_gemm import Operand
 from graphconv.nodes.operand_pack import CHUNK, OperandPack
-from graphconv.nodes.range_scan import RangeScan, can_scan, parts_per_sample
+from graphconv.nodes.range_scan import RangeScan, parts_per_sample
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site
-from graphconv.solvers.rearranging import copy_step
+from graphconv.solvers.rearranging import dense_samples
 from graphconv.tensors import TensorSpec
 
 
@@ -50,13 +50,11 @@ def prepare_operand(
     ):
         return Operand(source), []
 
-    steps = []
+    steps: list[Step] = []
     peaks = exponents = None
     if source.spec.dtype is DType.FLOAT32:
-        if not one_scale and not can_scan(source.spec):
-            dense = site.new_buffer(f"{role}_dense", TensorSpec.dense(source.spec.shape, source.spec.dtype))
-            steps.append(copy_step(site, role, source, dense, device))
-            source = dense
+        if not one_scale:
+            source, steps = dense_samples(site, role, source, device)
         scanned = source.view((1, source.spec.size), (source.spec.size, 1)) if one_scale else source
         peaks_shape = (scanned.spec.shape[0], parts_per_sample(scanned.spec, device.processors))
         peaks = site.new_buffer(f"{role}_peaks", TensorSpec.dense(peaks_shape, DType.FLOAT32))

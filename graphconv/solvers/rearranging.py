@@ -1,8 +1,11 @@
 """Copies that put a tensor into the order a kernel wants. Those of constant weights run only once."""
 
+from dataclasses import replace
+
 from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.elementwise import ElementwiseMap
+from graphconv.nodes.range_scan import can_scan
 from graphconv.solvers.base import Site
 from graphconv.tensors import TensorSpec
 
@@ -20,6 +23,22 @@ def copy_step(site: Site, label: str, source: Buffer, target: Buffer, device: De
     return elementwise_step(
         ElementwiseMap(operation=site.operation, label=label, operands=(source,), y=target), device
     )
+
+
+def dense_samples(site: Site, role: str, source: Buffer, device: Device) -> tuple[Buffer, list[Step]]:
+    """A buffer with the source's values that a range scan can read, and its copy, if one is needed."""
+    spec = source.spec
+    if can_scan(spec):
+        return source, []
+    dense = site.new_buffer(
+        f"{role}_dense", TensorSpec.activations(spec.shape, spec.dtype, channels_last=spec.channels_last)
+    )
+    return dense, [copy_step(site, role, source, dense, device)]
+
+
+def with_dense_samples(site: Site, device: Device) -> tuple[Site, list[Step]]:
+    x, steps = dense_samples(site, "x", site.x, device)
+    return replace(site, problem=replace(site.problem, x=x.spec), x=x), steps
 
 
 def split_groups(buffer: Buffer, axis: int, groups: int) -> Buffer:

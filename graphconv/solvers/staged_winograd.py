@@ -2,15 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphconv.devices import Device
 from graphconv.dtypes import DType
+from graphconv.engines import Engine
 from graphconv.nodes.base import Step
 from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers import winograd_cpu, winograd_gpu, winograd_weights
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
+from graphconv.solvers.gemm_engines import GemmEngine, engines_for
 from graphconv.solvers.rearranging import swapped_filters
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
@@ -28,6 +30,18 @@ class WinogradVariant(Variant):
     device: Device
     tiling: Tiling
     domain: Domain
+    gemm: GemmEngine
+
+    @property
+    def engine(self) -> Engine:
+        return self.gemm.engine
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return self.gemm.settings
+
+    def alternatives(self) -> Iterator[Variant]:
+        return (replace(self, gemm=gemm) for gemm in self.gemm.alternatives())
 
     @property
     def name(self) -> str:
@@ -54,9 +68,9 @@ class Forward(WinogradVariant):
     def lower(self, site: Site, in_flight: int) -> list[Step]:
         if self.tiling.tiles == 0:
             return []
-        arrangement = winograd_gpu if self.device.is_gpu else winograd_cpu
-        steps: list[Step] = arrangement.arrange(site, self.tiling, self.domain, self.device, in_flight)
-        return steps
+        if self.device.is_gpu:
+            return winograd_gpu.arrange(site, self.tiling, self.domain, self.gemm, self.device, in_flight)
+        return winograd_cpu.arrange(site, self.tiling, self.domain, self.device, in_flight)
 
 
 class DataGradient(Forward):
@@ -65,7 +79,7 @@ class DataGradient(Forward):
     def lower(self, site: Site, in_flight: int) -> list[Step]:
         if self.tiling.tiles == 0:
             return []
-        filters, swap = swapped_filters(site, self.device, mirrored=True, channels_last=False)
+        filters, swap = swapped_filters(site, self.device, mirrored=True, channels_last=self.device.is_gpu)
         forward = replace(site, problem=self.problem, x=site.y, w=filters, y=site.x)
         return [swap, *super().lower(forward, in_flight)]
 
@@ -84,7 +98,14 @@ class WeightGradient(WinogradVariant):
         return 1
 
     def lower(self, site: Site, in_flight: int) -> list[Step]:
-        return winograd_weights.arrange(site, self.tiling, self.domain, self.device)
+        return winograd_weights.arrange(site, self.tiling, self.domain, self.gemm, self.device)
+
+
+_KINDS: dict[Direction, type[Forward | WeightGradient]] = {
+    Direction.FORWARD: Forward,
+    Direction.BACKWARD_DATA: DataGradient,
+    Direction.BACKWARD_WEIGHTS: WeightGradient,
+}
 
 
 class StagedWinograd(Solver):
@@ -109,14 +130,11 @@ class StagedWinograd(Solver):
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         tiled = _tiled_problem(problem)
-        for tiling in _tilings(tiled):
-            if problem.direction is Direction.BACKWARD_WEIGHTS:
-                for domain in winograd_weights.domains(device):
-                    yield WeightGradient(tiled, device, tiling, domain)
-            else:
-                kind = Forward if problem.direction is Direction.FORWARD else DataGradient
-                for domain in Domain:
-                    yield kind(tiled, device, tiling, domain)
+        kind = _KINDS[problem.direction]
+        domains = winograd_weights.domains(device) if kind is WeightGradient else tuple(Domain)
+        for tiling, domain in itertools.product(_tilings(tiled), domains):
+            for gemm in engines_for(domain.operand_dtype, device):
+                yield kind(tiled, device, tiling, domain, gemm)
 
 
 def _tiled_problem(problem: ConvProblem) -> ConvProblem:

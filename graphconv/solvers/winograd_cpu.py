@@ -16,7 +16,8 @@ from graphconv.nodes.range_scan import parts_per_sample
 from graphconv.sizes import ceil_div, round_up
 from graphconv.solvers import cpu_cost
 from graphconv.solvers.base import Site
-from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes, with_dense_samples
+from graphconv.solvers.rearranging import with_dense_samples
+from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling

@@ -5,7 +5,9 @@ from graphconv.nodes.base import Step
 from graphconv.nodes.range_scan import parts_per_sample
 from graphconv.sizes import ceil_div
 from graphconv.solvers.base import Site
-from graphconv.solvers.winograd_nodes import build_nodes, with_dense_samples
+from graphconv.solvers.gemm_engines import GemmEngine
+from graphconv.solvers.rearranging import with_dense_samples
+from graphconv.solvers.winograd_nodes import build_nodes
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
@@ -16,7 +18,9 @@ CHANNEL_MULTIPLE = 8
 _SMALLEST_SLICE = 16
 
 
-def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
+def arrange(
+    site: Site, tiling: Tiling, domain: Domain, engine: GemmEngine, device: Device, in_flight: int
+) -> list[Step]:
     slices = ceil_div(tiling.tiles, max(in_flight, _SMALLEST_SLICE))
     rows = ceil_div(tiling.tiles, slices)
     # A tile finds its own scale only if one block sees all of it.
@@ -31,6 +35,8 @@ def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_fligh
         scan_parts=parts_per_sample(site.problem.x, device.processors) if scans else 0,
     )
     steps += [Step.whole(node) for node in (nodes.filter, nodes.scan) if node is not None]
-    stages = (nodes.input, nodes.gemm, nodes.output)
+    gemm = engine.nodes(site, nodes.gemm)
+    if slices > 1:
+        return [*steps, Step((nodes.input, *gemm, nodes.output), rows)]
     # Apart, the stages let y take the place of x or V.
-    return steps + ([Step.whole(stage) for stage in stages] if slices == 1 else [Step(stages, rows)])
+    return [*steps, Step.whole(nodes.input), Step(gemm, rows), Step.whole(nodes.output)]

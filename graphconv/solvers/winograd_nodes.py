@@ -1,18 +1,15 @@
 """The buffers and nodes of a staged Winograd convolution, wired together for either device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from graphconv.devices import Device
 from graphconv.dtypes import DType
-from graphconv.nodes.base import Step
 from graphconv.nodes.batched_gemm import BatchedGemm
-from graphconv.nodes.range_scan import RangeScan, can_scan
+from graphconv.nodes.range_scan import RangeScan
 from graphconv.nodes.winograd_filter import WinogradFilter
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site
-from graphconv.solvers.rearranging import copy_step
 from graphconv.tensors import Shape, TensorSpec
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
@@ -25,16 +22,6 @@ class WinogradNodes:
     input: WinogradInput
     gemm: BatchedGemm
     output: WinogradOutput
-
-
-def with_dense_samples(site: Site, device: Device) -> tuple[Site, list[Step]]:
-    """The site with an x that the range scan can read, and the copy that makes it, if one is needed."""
-    x = site.problem.x
-    if can_scan(x):
-        return site, []
-    copy = site.new_buffer("samples", TensorSpec.activations(x.shape, x.dtype, channels_last=x.channels_last))
-    step = copy_step(site, "gather", site.x, copy, device)
-    return replace(site, problem=replace(site.problem, x=copy.spec), x=copy), [step]
 
 
 def build_nodes(

@@ -13,6 +13,7 @@ from graphconv.nodes.winograd_weight_gradient import WinogradWeightGradient
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div, round_up
 from graphconv.solvers.base import Site
+from graphconv.solvers.gemm_engines import GemmEngine
 from graphconv.solvers.winograd_cpu import tile_major, useful_threads
 from graphconv.solvers.winograd_gpu import CHANNEL_MULTIPLE
 from graphconv.tensors import TensorSpec
@@ -44,14 +45,14 @@ def summed_run(problem: ConvProblem, tiling: Tiling, domain: Domain, device: Dev
     return round_up(ceil_div(tiling.tiles, chunks), _CHUNK_MULTIPLE)
 
 
-def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device) -> list[Step]:
+def arrange(site: Site, tiling: Tiling, domain: Domain, engine: GemmEngine, device: Device) -> list[Step]:
     if device.is_gpu:
-        return [Step.whole(node) for node in _gpu_nodes(site, tiling, domain, device)]
+        return _gpu_steps(site, tiling, domain, engine, device)
     threads = useful_threads(site, tiling, device)
     return [Step.whole(node, threads) for node in _cpu_nodes(site, tiling, threads)]
 
 
-def _gpu_nodes(site: Site, tiling: Tiling, domain: Domain, device: Device) -> list[Node]:
+def _gpu_steps(site: Site, tiling: Tiling, domain: Domain, engine: GemmEngine, device: Device) -> list[Step]:
     chunk_rows = summed_run(site.problem, tiling, domain, device)
     chunks, groups = ceil_div(tiling.tiles, chunk_rows), site.problem.groups
     nodes: list[Node] = []
@@ -89,7 +90,7 @@ def _gpu_nodes(site: Site, tiling: Tiling, domain: Domain, device: Device) -> li
         input_exponents=of_x.tile_exponents,
         gradient_exponents=of_dy.tile_exponents,
     )
-    return [*nodes, gemm, output]
+    return [*map(Step.whole, nodes), Step(engine.nodes(site, gemm), gemm.extent), Step.whole(output)]
 
 
 def _cpu_nodes(site: Site, tiling: Tiling, threads: int) -> list[Node]:

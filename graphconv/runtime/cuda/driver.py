@@ -74,7 +74,7 @@ def describe(index: int) -> Device:
 
 
 def versions() -> dict[str, str]:
-    from graphconv.runtime.cuda.cublas import cublas_version
+    from graphconv.runtime.cuda.cublaslt import cublas_version
 
     major, rest = divmod(cuda.get_driver_version(), 1000)
     return {

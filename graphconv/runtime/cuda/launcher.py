@@ -1,20 +1,38 @@
-"""Launching the nodes' work on a GPU's own stream: kernels by PyCUDA, and GEMMs by cuBLAS."""
+"""Launching the nodes' work on a GPU's own stream: kernels by PyCUDA, and GEMMs by a library."""
 
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import nvtx
 import pycuda.driver as cuda
 
+from graphconv.engines import Engine
 from graphconv.nodes.base import Buffer, Step
-from graphconv.nodes.launches import Kernel, KernelLaunch, Launch
+from graphconv.nodes.launches import GemmLaunch, Kernel, KernelLaunch, Launch
 from graphconv.runtime.cuda.binding import bound_arguments
 from graphconv.runtime.cuda.compiler import compile_kernels
-from graphconv.runtime.cuda.cublas import Cublas
+from graphconv.runtime.cuda.cublaslt import CublasLt
 from graphconv.runtime.cuda.driver import Gpu, beside_captures
+from graphconv.runtime.cuda.scikit_cuda import ScikitCuda
 
 _SHARED_MEMORY_LIMIT = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class GemmLibrary(Protocol):
+    """Made for one stream, and called with the GPU's lock held, in its context."""
+
+    def prepare(self, gemm: GemmLaunch) -> None:
+        """Raise DeviceError now, rather than in a run, if the launch cannot be made."""
+
+    def enqueue(self, gemm: GemmLaunch, addresses: Mapping[Buffer, int]) -> None:
+        """The stream may be capturing."""
+
+
+_LIBRARIES: dict[Engine, Callable[[int], GemmLibrary]] = {
+    Engine.CUBLASLT: CublasLt,
+    Engine.SKCUDA: ScikitCuda,
+}
 
 
 class Work(NamedTuple):
@@ -39,8 +57,7 @@ class Launcher:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._functions: dict[Kernel, Any] = {}
-        with gpu, beside_captures():
-            self._cublas = Cublas(gpu.stream.handle)
+        self._libraries: dict[Engine, GemmLibrary] = {}
 
     def load(self, work: Sequence[Work]) -> None:
         launches = {
@@ -54,6 +71,14 @@ class Launcher:
                 function = cuda.module_from_buffer(cubins[kernel]).get_function(kernel.name)
                 function.set_attribute(_SHARED_MEMORY_LIMIT, launches[kernel].shared_bytes)
                 self._functions[kernel] = function.prepare([f"{ctypes.sizeof(launches[kernel].arguments)}s"])
+        self._prepare_gemms(launch for _, launch in work if isinstance(launch, GemmLaunch))
+
+    def _prepare_gemms(self, gemms: Iterable[GemmLaunch]) -> None:
+        with self.gpu.lock, self.gpu, beside_captures():
+            for gemm in gemms:
+                if gemm.engine not in self._libraries:
+                    self._libraries[gemm.engine] = _LIBRARIES[gemm.engine](self.gpu.stream.handle)
+                self._libraries[gemm.engine].prepare(gemm)
 
     def enqueue(self, work: Work, addresses: Mapping[Buffer, int]) -> None:
         """The caller holds the GPU's lock, in its context."""
@@ -68,7 +93,7 @@ class Launcher:
                     shared_size=launch.shared_bytes,
                 )
             else:
-                self._cublas.enqueue(launch, addresses)
+                self._libraries[launch.engine].enqueue(launch, addresses)
 
     def run_now(self, work: Sequence[Work], addresses: Mapping[Buffer, int]) -> None:
         """Launch without a graph, and wait for the end."""

@@ -1,0 +1,46 @@
+"""The engines that can run a batched GEMM, their settings, and the nodes that each needs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from graphconv.devices import Device
+from graphconv.dtypes import DType
+from graphconv.engines import Engine
+from graphconv.nodes.base import Node
+from graphconv.nodes.batched_gemm import BatchedGemm
+from graphconv.nodes.pointer_table import PointerTable, table_spec
+from graphconv.solvers.base import Site
+
+# How many of cuBLASLt's ranked algorithms are worth timing.
+_HEURISTICS = 5
+
+
+@dataclass(frozen=True)
+class GemmEngine:
+    """An engine with its settings."""
+
+    engine: Engine
+    heuristic: int = 0
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return {"heuristic": self.heuristic} if self.engine is Engine.CUBLASLT else {}
+
+    def alternatives(self) -> Iterator["GemmEngine"]:
+        if self.engine is Engine.CUBLASLT:
+            yield from (replace(self, heuristic=n) for n in range(_HEURISTICS) if n != self.heuristic)
+
+    def nodes(self, site: Site, gemm: BatchedGemm) -> tuple[Node, ...]:
+        """What computes `gemm` on a GPU. They belong in one step."""
+        gemm = replace(gemm, engine=self.engine, heuristic=self.heuristic)
+        if self.engine is not Engine.SKCUDA:
+            return (gemm,)
+        gemm = replace(gemm, pointer_table=site.new_buffer("pointers", table_spec(gemm)))
+        return PointerTable(operation=site.operation, gemm=gemm), gemm
+
+
+def engines_for(operands: DType, device: Device) -> Iterator[GemmEngine]:
+    if not device.is_gpu:
+        yield GemmEngine(Engine.BLAS)
+        return
+    yield GemmEngine(Engine.CUBLASLT)
