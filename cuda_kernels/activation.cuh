@@ -14,6 +14,12 @@ template <Activation KIND> inline float activate(float x, const ActivationParame
     return x < 0.0f ? x * parameters.slope : x;
   else if constexpr (KIND == Activation::SILU)
     return __fdividef(x, 1.0f + __expf(-x));
+  else if constexpr (KIND == Activation::SIGMOID)
+    return __fdividef(1.0f, 1.0f + __expf(-x));
+  else if constexpr (KIND == Activation::GELU)
+    return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+  else if constexpr (KIND == Activation::GELU_TANH)  // (1 + tanh(u)) / 2 is the sigmoid of 2u
+    return __fdividef(x, 1.0f + __expf(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
   else
     return x;
 }

@@ -1,4 +1,4 @@
-"""Activation functions, and the elementwise tail that a convolution's last stage applies."""
+"""Activation functions, elementwise chains, and the tail that a convolution applies."""
 
 import math
 import numbers
@@ -16,6 +16,9 @@ class ActivationKind(StrEnum):
     CLAMP = "clamp"
     LEAKY_RELU = "leaky_relu"
     SILU = "silu"
+    SIGMOID = "sigmoid"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,24 @@ class Activation:
 IDENTITY = Activation()
 
 
+class Join(StrEnum):
+    START = "start"
+    ADD = "add"
+    MUL = "mul"
+
+
+@dataclass(frozen=True)
+class Link:
+    """One operand of an elementwise chain: how it joins the value so far, and the activation that follows."""
+
+    join: Join = Join.START
+    activation: Activation = IDENTITY
+
+
+COPY = (Link(),)
+MOST_LINKS = 4
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """y = after_residual(after_bias(convolution + bias) + residual)."""
@@ -42,7 +63,10 @@ class Epilogue:
     after_residual: Activation = IDENTITY
 
 
-_SPELLINGS = '"relu", "silu", "leaky_relu", ("leaky_relu", slope) or ("clamp", min, max)'
+_SPELLINGS = (
+    '"relu", "silu", "sigmoid", "gelu", ("gelu", "tanh"), "leaky_relu", ("leaky_relu", slope) '
+    'or ("clamp", min, max)'
+)
 
 
 def parse_activation(activation: object, operation: str) -> Activation:
@@ -57,8 +81,10 @@ def parse_activation(activation: object, operation: str) -> Activation:
         return float(value)
 
     match [activation] if isinstance(activation, str) else list(activation):
-        case ["relu" | "silu" | "leaky_relu" as name]:
+        case ["relu" | "silu" | "sigmoid" | "gelu" | "leaky_relu" as name]:
             return Activation(ActivationKind(name))
+        case ["gelu", "none" | "tanh" as approximate]:
+            return Activation(ActivationKind.GELU if approximate == "none" else ActivationKind.GELU_TANH)
         case ["leaky_relu", slope]:
             if math.isinf(number(slope)):
                 raise InvalidValueError(f"{operation}: leaky_relu's slope must be finite, not {slope}")

@@ -6,9 +6,9 @@ from typing import Any
 
 from graphconv.dtypes import DType, parse_result_dtype
 from graphconv.errors import InvalidTypeError, InvalidValueError
-from graphconv.layouts import Layout, parse_layout, unless_channels_first
+from graphconv.layouts import AnyLayout, RowLayout, parse_layout, unless_channels_first
 from graphconv.names import UniqueNames
-from graphconv.operations import Convolution, Operation, Rearrangement, Value
+from graphconv.operations import Convolution, Operation, Rearrangement, Reshape, Value
 from graphconv.problems import (
     ConvProblem,
     backward_data_problem,
@@ -40,7 +40,7 @@ class Call:
     """A checked call. Its tensors are in the order of Direction.roles, and in the user's layouts."""
 
     problem: ConvProblem
-    layouts: tuple[Layout | None, ...]
+    layouts: tuple[AnyLayout | None, ...]
     result: TensorSpec
 
 
@@ -89,6 +89,25 @@ def check_call(
     return Call(problem.with_result(written), layouts, result)
 
 
+def check_linear(x: TensorSpec, w: TensorSpec, what: str, *, out_dtype: object) -> Call:
+    if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:] or 0 in w.shape:
+        raise InvalidValueError(
+            f"{what}: the input has shape {x.shape} and the weight {w.shape}; they must be "
+            "(..., inputs) and (outputs, inputs), with at least one of each: flatten an image first"
+        )
+    rows, filters = RowLayout(x.shape[:-1]), RowLayout(w.shape[:1])
+    problem = forward_problem(
+        rows.copy_spec(x.shape, x.dtype),
+        filters.copy_spec(w.shape, w.dtype),
+        out_dtype=None if out_dtype is None else parse_result_dtype(out_dtype, f"{what}: out_dtype"),
+        operation=what,
+    )
+    result = TensorSpec.dense((*rows.leading, w.shape[0]), problem.y.dtype)
+    return Call(
+        problem.with_result(rows.copy_spec(result.shape, result.dtype)), (rows, filters, rows), result
+    )
+
+
 def check_epilogue(problem: ConvProblem, bias: Value | None, has_activation: bool, what: str) -> None:
     if problem.is_integer and (bias is not None or has_activation):
         raise InvalidValueError(
@@ -118,7 +137,9 @@ def with_layouts(conv: Convolution, call: Call, names: UniqueNames) -> list[Oper
         role = call.problem.direction.roles[index]
         copy = Value(names.claim(f"{conv.name}.channels_first_{role}"), specs[index])
         values[index], layouts[index] = copy, None
-        if value is conv.result:
+        if isinstance(layout, RowLayout):
+            before.append(Reshape(copy.name, value, copy))
+        elif value is conv.result:
             name = names.claim(f"{conv.name}.laid_out")
             after.append(Rearrangement(name, copy, value, layout, to_channels_first=False))
         else:

@@ -1,7 +1,8 @@
 """Arrays whose axes are in another order than channels-first, as `layout=` and `weight_layout=` name them."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -42,8 +43,7 @@ class Layout:
         return tuple(split[axis] for axis in self._inverse)
 
     def split(self, spec: TensorSpec) -> TensorSpec:
-        shape, strides = (tuple(given[axis] for axis in self.axes) for given in (spec.shape, spec.strides))
-        return TensorSpec(shape, spec.dtype, strides)
+        return spec.permuted(self.axes)
 
     def view(self, spec: TensorSpec) -> TensorSpec | None:
         """The same memory as a channels-first tensor, or None where a copy is needed or runs faster."""
@@ -82,6 +82,31 @@ class Layout:
         if (at := self.group_axis) is None:
             return shape
         return (*shape[:at], groups, shape[at] // groups, *shape[at + 1 :])
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """An array of `linear`'s, (leading..., C), as a convolution's (rows, C, 1)."""
+
+    leading: Shape
+    letters: ClassVar[str] = ""
+
+    def view(self, spec: TensorSpec) -> TensorSpec | None:
+        if spec.size and not TensorSpec.dense(spec.shape, spec.dtype).lies_like(spec.strides):
+            return None
+        return self.copy_spec(spec.shape, spec.dtype)
+
+    def copy_spec(self, shape: Shape, dtype: DType) -> TensorSpec:
+        return TensorSpec.activations((math.prod(self.leading), shape[-1], 1), dtype, channels_last=True)
+
+    def to_channels_first(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape(math.prod(self.leading), array.shape[-1], 1)
+
+    def from_channels_first(self, array: NDArray[Any], groups: int) -> NDArray[Any]:
+        return array.reshape(*self.leading, array.shape[1])
+
+
+AnyLayout = Layout | RowLayout
 
 
 def parse_layout(layout: object, what: str, *, of_weights: bool) -> Layout | None:

@@ -1,14 +1,16 @@
 """What a graph is made of: frozen values, and operations that say what to compute but not how."""
 
+import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from graphconv.activations import IDENTITY, Activation, Epilogue
+from graphconv.activations import COPY, IDENTITY, Activation, Epilogue, Link
+from graphconv.axis_maps import AxisMap, PadMode, Shift
 from graphconv.dtypes import DType
-from graphconv.layouts import Layout
-from graphconv.problems import ConvProblem
+from graphconv.layouts import AnyLayout, Layout
+from graphconv.problems import ConvProblem, Padding
 from graphconv.tensors import Shape, TensorSpec
 
 
@@ -51,7 +53,7 @@ class Convolution:
     fused: tuple[str, ...] = ()  # the operations that the epilogue took over
     kind: str = "conv"  # the Graph method that made it
     # How the problem sees the sources and the result; the residual is seen as the result is.
-    layouts: tuple[Layout | None, ...] = (None, None, None)
+    layouts: tuple[AnyLayout | None, ...] = (None, None, None)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -62,46 +64,140 @@ class Convolution:
 
 @dataclass(frozen=True, eq=False)
 class Elementwise:
-    """The activation of one operand, or of the broadcast sum of two."""
+    """A chain with one link for each operand. The operands broadcast to the result."""
 
     name: str
     operands: tuple[Value, ...]
     result: Value
-    activation: Activation = IDENTITY
+    links: tuple[Link, ...] = COPY
     fused: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:
-        if len(self.operands) == 2:
-            return "add"
-        return self.activation.kind.value if self.activation else "copy"
+        if self.links[0].activation:
+            return self.links[0].activation.kind.value
+        return self.links[1].join.value if len(self.links) > 1 else "copy"
 
 
 @dataclass(frozen=True, eq=False)
-class Rearrangement:
-    """A copy from a layout to channels-first axes, or back."""
+class Normalization:
+    """activation((source + offset − mean) / √(variance + eps) · weight + bias).
+
+    A batch norm is given each channel's mean and variance. The others measure them in each sample's groups.
+    """
 
     name: str
     source: Value
     result: Value
-    layout: Layout
-    to_channels_first: bool
+    kind: str
+    groups: int
+    eps: float
+    weight: Value | None = None
+    bias: Value | None = None
+    mean: Value | None = None
+    variance: Value | None = None
+    offset: Value | None = None  # the same at every position; only where the statistics are measured
+    activation: Activation = IDENTITY
     fused: tuple[str, ...] = ()
 
     @property
-    def kind(self) -> str:
-        return "rearrange"
+    def operands(self) -> tuple[Value, ...]:
+        values = self.source, self.mean, self.variance, self.weight, self.bias, self.offset
+        return tuple(value for value in values if value is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class _OfOneSource:
+    name: str
+    source: Value
+    result: Value
+    fused: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling(_OfOneSource):
+    """Pooling or interpolation: one map for each spatial axis."""
+
+    kind: str
+    axes: tuple[AxisMap, ...]
+
+    @property
+    def takes_maximum(self) -> bool:
+        return self.kind == "max_pool"
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(_OfOneSource):
+    kind: ClassVar[str] = "pad"
+
+    amounts: Padding  # before and after every axis; negative ones crop
+    mode: PadMode = PadMode.CONSTANT
+    value: float = 0.0
+
+    def axis_map(self, axis: int) -> Shift:
+        return Shift(self.source.shape[axis], self.result.shape[axis], self.amounts[axis][0], self.mode)
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(_OfOneSource):
+    """The source's elements, counted row by row, in the result's shape."""
+
+    kind: str = "reshape"
+
+
+@dataclass(frozen=True, eq=False)
+class Permutation(_OfOneSource):
+    kind: ClassVar[str] = "permute"
+
+    axes: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenation:
+    kind: ClassVar[str] = "cat"
+
+    name: str
+    operands: tuple[Value, ...]
+    result: Value
+    axis: int
+    in_place: tuple[int, ...] = ()  # the operands that their producers write straight into the result
+    fused: tuple[str, ...] = ()
+
+    @property
+    def starts(self) -> list[int]:
+        """Where each operand begins on the axis."""
+        return [0, *itertools.accumulate(operand.shape[self.axis] for operand in self.operands[:-1])]
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrangement(_OfOneSource):
+    """A copy from a layout to channels-first axes, or back."""
+
+    kind: ClassVar[str] = "rearrange"
+
+    layout: Layout
+    to_channels_first: bool
 
     @property
     def groups(self) -> int:
         return self.layout.groups((self.source if self.to_channels_first else self.result).shape) or 1
 
 
-Operation = Convolution | Elementwise | Rearrangement
+Operation = (
+    Convolution
+    | Elementwise
+    | Normalization
+    | Resampling
+    | Pad
+    | Reshape
+    | Permutation
+    | Concatenation
+    | Rearrangement
+)
 
 
 @dataclass(frozen=True)

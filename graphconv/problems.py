@@ -111,10 +111,10 @@ def forward_problem(
     groups = whole_number(groups, f"{operation}: groups", minimum=1)
     _check_operands(x, w, groups, operation)
     rank = len(w.shape) - 2
-    strides = _per_axis(stride, rank, f"{operation}: stride")
-    dilations = _per_axis(dilation, rank, f"{operation}: dilation")
+    strides = per_axis(stride, rank, f"{operation}: stride")
+    dilations = per_axis(dilation, rank, f"{operation}: dilation")
     reaches = _reaches(w, dilations)
-    pads = _parse_padding(padding, x.shape[2:], reaches, strides, f"{operation}: padding")
+    pads = parse_padding(padding, x.shape[2:], reaches, strides, f"{operation}: padding")
     padded = tuple(size + sum(pad) for size, pad in zip(x.shape[2:], pads, strict=True))
     if any(reach > size for reach, size in zip(reaches, padded, strict=True)):
         raise InvalidValueError(
@@ -176,9 +176,9 @@ def transposed_problem(
     groups = whole_number(groups, f"{operation}: groups", minimum=1)
     _check_operands(input, w, groups, operation, transposed=True)
     rank = len(w.shape) - 2
-    strides = _per_axis(stride, rank, f"{operation}: stride")
-    dilations = _per_axis(dilation, rank, f"{operation}: dilation")
-    extras = _per_axis(output_padding, rank, f"{operation}: output_padding", minimum=0)
+    strides = per_axis(stride, rank, f"{operation}: stride")
+    dilations = per_axis(dilation, rank, f"{operation}: dilation")
+    extras = per_axis(output_padding, rank, f"{operation}: output_padding", minimum=0)
     if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
         raise InvalidValueError(
             f"{operation}: output_padding={extras} must be below the stride {strides} "
@@ -186,7 +186,7 @@ def transposed_problem(
         )
     reaches = _reaches(w, dilations)
     space = tuple(size * step for size, step in zip(input.shape[2:], strides, strict=True))
-    pads = _parse_padding(padding, space, reaches, strides, f"{operation}: padding")
+    pads = parse_padding(padding, space, reaches, strides, f"{operation}: padding")
     if not (isinstance(padding, str) and padding == "same"):
         axes = zip(space, strides, reaches, pads, extras, strict=True)
         space = tuple(size - step + reach - sum(pad) + extra for size, step, reach, pad, extra in axes)
@@ -271,7 +271,7 @@ def _check_operands(
     _check_same_type(operation, ("the input", x), ("the weight", w))
 
 
-def _entries(value: object, rank: int, what: str) -> list[object]:
+def axis_entries(value: object, rank: int, what: str) -> list[object]:
     """One entry per axis, from a scalar, a single entry or `rank` entries."""
     entries = list(value) if is_ordered_collection(value) else [value]
     if len(entries) not in (1, rank):
@@ -279,13 +279,13 @@ def _entries(value: object, rank: int, what: str) -> list[object]:
     return entries * (rank // len(entries))
 
 
-def _per_axis(value: object, rank: int, what: str, minimum: int = 1) -> Shape:
-    return tuple(whole_number(entry, what, minimum=minimum) for entry in _entries(value, rank, what))
+def per_axis(value: object, rank: int, what: str, minimum: int = 1) -> Shape:
+    return tuple(whole_number(entry, what, minimum=minimum) for entry in axis_entries(value, rank, what))
 
 
-def _parse_padding(padding: object, space: Shape, reaches: Shape, strides: Shape, what: str) -> Padding:
+def parse_padding(padding: object, space: Shape, reaches: Shape, strides: Shape, what: str) -> Padding:
     if not isinstance(padding, str):
-        return tuple(_pad_pair(entry, what) for entry in _entries(padding, len(space), what))
+        return tuple(_pad_pair(entry, what) for entry in axis_entries(padding, len(space), what))
     if padding == "valid":
         return ((0, 0),) * len(space)
     if padding != "same":

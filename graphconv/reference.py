@@ -1,16 +1,31 @@
 """The oracle: direct convolution in float64, in three directions, and whole graphs built on it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.activations import Activation, ActivationKind
+from graphconv.activations import Activation, ActivationKind, Join, Link
+from graphconv.axis_maps import AxisMap
 from graphconv.dtypes import DType
-from graphconv.layouts import Layout
-from graphconv.operations import Convolution, Operation, Program, Rearrangement, Value
+from graphconv.layouts import AnyLayout
+from graphconv.operations import (
+    Concatenation,
+    Convolution,
+    Elementwise,
+    Normalization,
+    Operation,
+    Pad,
+    Permutation,
+    Program,
+    Rearrangement,
+    Resampling,
+    Reshape,
+    Value,
+)
 from graphconv.problems import ConvProblem, Direction
 
 Float64 = NDArray[np.float64]
@@ -84,7 +99,14 @@ def activate(activation: Activation, x: Float64) -> Float64:
         case ActivationKind.LEAKY_RELU:
             return np.where(x < 0, x * activation.slope, x)
         case ActivationKind.SILU:
-            return x * np.exp(-np.logaddexp(0, -x))
+            return x * _sigmoid(x)
+        case ActivationKind.SIGMOID:
+            return _sigmoid(x)
+        case ActivationKind.GELU:
+            tail: Float64 = np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+            return x * tail / 2
+        case ActivationKind.GELU_TANH:
+            return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 def apply_epilogue(conv: Convolution, y: Float64, values: Mapping[Value, NDArray[Any]]) -> Float64:
@@ -103,13 +125,31 @@ def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]
     if isinstance(operation, Convolution):
         y = convolve(operation.problem, *sources_of(operation, values))
         return apply_epilogue(operation, y, values)
-    if isinstance(operation, Rearrangement):
-        source = values[operation.source].astype(np.float64)
-        if operation.to_channels_first:
-            return operation.layout.to_channels_first(source)
-        return operation.layout.from_channels_first(source, operation.groups)
-    first, *others = (values[operand].astype(np.float64) for operand in operation.operands)
-    return activate(operation.activation, sum(others, first))
+    wide = {operand: values[operand].astype(np.float64) for operand in operation.operands}
+    x, *others = (wide[operand] for operand in operation.operands)
+    match operation:
+        case Elementwise():
+            return _chain(operation.links, [x, *others])
+        case Normalization():
+            return _normalize(operation, wide)
+        case Resampling():
+            for axis, axis_map in enumerate(operation.axes, start=2):
+                x = _resample(x, axis, axis_map, takes_maximum=operation.takes_maximum)
+            return x
+        case Pad():
+            for axis in (axis for axis, pair in enumerate(operation.amounts) if any(pair)):
+                x = _resample(x, axis, operation.axis_map(axis), fill=operation.value)
+            return x
+        case Reshape():
+            return x.reshape(operation.result.shape)
+        case Permutation():
+            return x.transpose(operation.axes)
+        case Concatenation():
+            return np.concatenate([x, *others], operation.axis)
+        case Rearrangement():
+            if operation.to_channels_first:
+                return operation.layout.to_channels_first(x)
+            return operation.layout.from_channels_first(x, operation.groups)
 
 
 def initial_values(program: Program, inputs: Mapping[str, NDArray[Any]]) -> dict[Value, NDArray[Any]]:
@@ -125,7 +165,51 @@ def evaluate(program: Program, inputs: Mapping[str, NDArray[Any]]) -> dict[str, 
     return {name: values[value].astype(np.float64) for name, value in program.outputs.items()}
 
 
-def _channels_first(array: NDArray[Any], layout: Layout | None) -> NDArray[Any]:
+def _chain(links: Sequence[Link], operands: Sequence[Float64]) -> Float64:
+    y = operands[0]
+    for link, operand in zip(links, operands, strict=True):
+        if link.join is not Join.START:
+            y = y + operand if link.join is Join.ADD else y * operand
+        y = activate(link.activation, y)
+    return y
+
+
+def _normalize(norm: Normalization, values: Mapping[Value, Float64]) -> Float64:
+    x = values[norm.source] + (0 if norm.offset is None else values[norm.offset])
+
+    def per_channel(value: Value | None, default: float) -> Float64 | float:
+        return default if value is None else values[value].reshape(-1, *(1,) * (x.ndim - 2))
+
+    if norm.mean is None:
+        grouped = x.reshape(len(x), norm.groups, math.prod(x.shape[1:]) // norm.groups)
+        centred = grouped - grouped.mean(axis=2, keepdims=True)
+        x = (centred / np.sqrt(np.mean(centred**2, axis=2, keepdims=True) + norm.eps)).reshape(x.shape)
+    else:
+        x = (x - per_channel(norm.mean, 0)) / np.sqrt(per_channel(norm.variance, 1) + norm.eps)
+    return activate(norm.activation, x * per_channel(norm.weight, 1) + per_channel(norm.bias, 0))
+
+
+def _resample(
+    x: Float64, axis: int, axis_map: AxisMap, *, takes_maximum: bool = False, fill: float = 0.0
+) -> Float64:
+    taps, x = axis_map.taps(), np.moveaxis(x, axis, -1)
+    y = np.full((*x.shape[:-1], axis_map.outputs), -np.inf if takes_maximum else 0.0)
+    for tap in range(taps.counts.max()):
+        has_tap = tap < taps.counts
+        taken = x[..., taps.firsts[has_tap] + tap * taps.step]
+        if takes_maximum:
+            y[..., has_tap] = np.maximum(y[..., has_tap], taken)
+        else:
+            y[..., has_tap] += taken * (taps.other_weights if tap else taps.first_weights)[has_tap]
+    y[..., taps.counts == 0] = fill
+    return np.moveaxis(y, -1, axis)
+
+
+def _sigmoid(x: Float64) -> Float64:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _channels_first(array: NDArray[Any], layout: AnyLayout | None) -> NDArray[Any]:
     return array if layout is None else layout.to_channels_first(array)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from typing import TypeGuard
 
+import numpy as np
+
 from graphconv.errors import InvalidTypeError, InvalidValueError
 
 _UNIT_BYTES = {"": 1, "b": 1} | {
@@ -39,6 +41,18 @@ def whole_number(value: object, what: str, *, minimum: int) -> int:
     if int(value) < minimum:
         raise InvalidValueError(f"{what} must be at least {minimum}, not {value}")
     return int(value)
+
+
+def real_number(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def truth_value(value: object, what: str) -> bool:
+    if not isinstance(value, bool | np.bool):
+        raise InvalidTypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def parse_bytes(value: object, what: str) -> int:

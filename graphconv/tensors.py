@@ -80,6 +80,10 @@ class TensorSpec:
             for size, ours, theirs in zip(self.shape, self.strides, strides, strict=True)
         )
 
+    def permuted(self, axes: Sequence[int]) -> "TensorSpec":
+        shape, strides = (tuple(given[axis] for axis in axes) for given in (self.shape, self.strides))
+        return TensorSpec(shape, self.dtype, strides)
+
     def broadcast_to(self, shape: Shape) -> "TensorSpec":
         kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return TensorSpec(shape, self.dtype, (0,) * (len(shape) - len(self.shape)) + tuple(kept))

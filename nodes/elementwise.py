@@ -1,4 +1,4 @@
-"""An elementwise stage: y = activation(a + b), or of a alone, between any strides and types."""
+"""An elementwise stage: a short chain of sums, products and activations, between any strides and types."""
 
 import ctypes
 import functools
@@ -6,28 +6,33 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphconv.activations import IDENTITY, Activation
+from graphconv.activations import COPY, MOST_LINKS, Link
 from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.launches import POINTER_ALIGNMENT, ActivationParameters, Constants, Launch, kernel_launch
+from graphconv.nodes.lanes import access, aligned_lanes
+from graphconv.nodes.launches import ActivationParameters, Constants, Launch, kernel_launch
 from graphconv.sizes import ceil_div
 from graphconv.tensors import MOST_AXES, Shape, TensorSpec
 
 _THREADS = 256
 
 
+class _Operand(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("strides", ctypes.c_int64 * MOST_AXES),
+        ("activation", ActivationParameters),
+    )
+
+
 class _Arguments(ctypes.Structure):
     _fields_ = (
         ("y", ctypes.c_void_p),
-        ("a", ctypes.c_void_p),
-        ("b", ctypes.c_void_p),
         ("first", ctypes.c_int64),
         ("end", ctypes.c_int64),
         ("sizes", ctypes.c_int64 * MOST_AXES),
         ("y_strides", ctypes.c_int64 * MOST_AXES),
-        ("a_strides", ctypes.c_int64 * MOST_AXES),
-        ("b_strides", ctypes.c_int64 * MOST_AXES),
-        ("activation", ActivationParameters),
+        *((f"operand{index}", _Operand) for index in range(MOST_LINKS)),
     )
 
 
@@ -62,7 +67,7 @@ class ElementwiseMap(Node):
 
     operands: tuple[Buffer, ...]
     y: Buffer
-    activation: Activation = IDENTITY
+    links: tuple[Link, ...] = COPY  # one for each operand
     aligned: bool = True  # False where an address may not be a multiple of POINTER_ALIGNMENT
 
     @property
@@ -79,7 +84,7 @@ class ElementwiseMap(Node):
 
     @property
     def flops(self) -> int:
-        return self.extent * (len(self.operands) - 1 + bool(self.activation))
+        return self.extent * (len(self.operands) - 1 + sum(bool(link.activation) for link in self.links))
 
     @property
     def bytes_moved(self) -> int:
@@ -95,42 +100,38 @@ class ElementwiseMap(Node):
         run(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
-        a, b = self.operands[0], self.operands[-1]
         y_strides, *operand_strides = zip(*(axis.strides for axis in self.axes), strict=True)
-        lanes = self._lanes(span)
-        constants: Constants = {
-            "Result": _kernel_type(self.y),
-            "First": _kernel_type(a),
-            "Second": _kernel_type(b),
-            "ADDS": len(self.operands) == 2,
-            "ACTIVATION": self.activation,
-            "AXES": len(self.axes),
-            "MOST_AXES": MOST_AXES,
-            "LANES": lanes,
-            "THREADS": _THREADS,
-        }
+        lanes = 1
+        if self.aligned and y_strides[0] == 1:
+            lanes = math.gcd(aligned_lanes(self.y, *y_strides[1:]), self.axes[0].size, *span)
         arguments = _Arguments(
             first=span.start,
             end=span.start + span.length,
             sizes=tuple(axis.size for axis in self.axes),
             y_strides=y_strides,
-            a_strides=operand_strides[0],
-            b_strides=operand_strides[-1],
-            activation=ActivationParameters.of(self.activation),
         )
+        pointers, links = {"y": self.y}, []
+        for index, (operand, link) in enumerate(zip(self.operands, self.links, strict=True)):
+            field, strides = f"operand{index}", operand_strides[index]
+            setattr(arguments, field, _Operand(None, strides, ActivationParameters.of(link.activation)))
+            pointers[f"{field}.data"] = operand
+            how = access(operand, lanes, strides[0], aligned_lanes(operand, *strides[1:]))
+            what = f"Join::{link.join.name}, Activation::{link.activation.kind.name}"
+            links.append(f"Link<{_kernel_type(operand)}, {how}, {what}>")
+        constants: Constants = {
+            "Result": _kernel_type(self.y),
+            "AXES": len(self.axes),
+            "MOST_AXES": MOST_AXES,
+            "MOST_OPERANDS": MOST_LINKS,
+            "LANES": lanes,
+            "THREADS": _THREADS,
+        }
         return kernel_launch(
             "elementwise",
             constants,
             arguments,
-            {"y": self.y, "a": a, "b": b},
+            pointers,
             blocks=ceil_div(span.length, lanes * _THREADS),
             block=(_THREADS, 1),
+            declarations=f"#define LINKS {', '.join(links)}",
         )
-
-    def _lanes(self, span: Span) -> int:
-        fastest, *slower = self.axes
-        offsets = [buffer.offset % POINTER_ALIGNMENT for buffer in (self.y, *self.operands)]
-        if not self.aligned or any(offsets) or set(fastest.strides) != {1}:
-            return 1
-        widest = POINTER_ALIGNMENT // max(buffer.spec.dtype.itemsize for buffer in (self.y, *self.operands))
-        return math.gcd(widest, fastest.size, *span, *(stride for axis in slower for stride in axis.strides))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphconv.devices import Device
-from graphconv.layouts import Layout
+from graphconv.errors import InvalidValueError
+from graphconv.layouts import AnyLayout
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.elementwise import ElementwiseMap
@@ -47,6 +48,8 @@ def lower(program: Program, choices: Mapping[Operation, Choice], device: Device)
             lowered = estimate.variant.lower(_site(operation, buffers, names), estimate.in_flight)
             if estimate.keeps_filters:
                 ready.add(buffers[operation.second])
+        elif not isinstance(operation, Elementwise | Rearrangement):
+            raise InvalidValueError(f"plan: {operation.kind} {operation.name!r} cannot be planned yet")
         else:
             lowered = _lower_elementwise(operation, buffers, device)
         for step in lowered:
@@ -80,7 +83,7 @@ def _site(conv: Convolution, buffers: Mapping[Value, Buffer], names: UniqueNames
     )
 
 
-def _channels_first(buffer: Buffer, layout: Layout | None) -> Buffer:
+def _channels_first(buffer: Buffer, layout: AnyLayout | None) -> Buffer:
     if layout is None:
         return buffer
     spec = layout.view(buffer.spec)
@@ -97,9 +100,7 @@ def _lower_elementwise(
         target = _split(y, operation, is_laid_out=not operation.to_channels_first)
         node = ElementwiseMap(operation=operation.name, operands=(source,), y=target)
     else:
-        node = ElementwiseMap(
-            operation=operation.name, operands=operands, y=y, activation=operation.activation
-        )
+        node = ElementwiseMap(operation=operation.name, operands=operands, y=y, links=operation.links)
     return [elementwise_step(node, device)] if node.extent else []
 
 

@@ -3,6 +3,7 @@
 import collections
 from dataclasses import replace
 
+from graphconv.activations import Join
 from graphconv.names import UniqueNames
 from graphconv.operations import Convolution, Elementwise, Operation, Program, Value
 from graphconv.problems import Direction
@@ -55,15 +56,20 @@ def fuse_epilogues(program: Program) -> Program:
 
 
 def _merge(producer: Operation, consumer: Elementwise) -> Operation | None:
-    result = consumer.result
+    result, activation = consumer.result, consumer.links[-1].activation
+    if consumer.links[-1].join is Join.MUL:
+        return None
     if (result.shape, result.dtype) != (producer.result.shape, producer.result.dtype):
         return None
     others = [operand for operand in consumer.operands if operand is not producer.result]
     fused = (*producer.fused, consumer.name)
     if isinstance(producer, Elementwise):
-        if others or producer.activation:
+        *links, last = producer.links
+        if others or last.activation:
             return None
-        return replace(producer, result=result, activation=consumer.activation, fused=fused)
+        return replace(
+            producer, result=result, links=(*links, replace(last, activation=activation)), fused=fused
+        )
 
     # A weight gradient has no epilogue.
     if not isinstance(producer, Convolution) or producer.problem.direction is Direction.BACKWARD_WEIGHTS:
@@ -83,5 +89,5 @@ def _merge(producer: Operation, consumer: Elementwise) -> Operation | None:
             return None
         conv = replace(conv, residual=residual)
     if conv.residual is None and not conv.epilogue.after_bias:  # which leaves room for a residual
-        return replace(conv, epilogue=replace(conv.epilogue, after_bias=consumer.activation))
-    return replace(conv, epilogue=replace(conv.epilogue, after_residual=consumer.activation))
+        return replace(conv, epilogue=replace(conv.epilogue, after_bias=activation))
+    return replace(conv, epilogue=replace(conv.epilogue, after_residual=activation))

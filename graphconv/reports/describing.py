@@ -1,4 +1,4 @@
-"""From programs, schedules and timings to their plain descriptions. No other report code reads them."""
+"""From programs, schedules and timings to their plain descriptions. Views read only those."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import graphconv
-from graphconv.activations import Activation, ActivationKind
 from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Node, Step
-from graphconv.operations import Elementwise, Operation, Program, Rearrangement, Value
+from graphconv.operations import Operation, Program, Value
 from graphconv.planning.schedule import Schedule
-from graphconv.problems import Direction
 from graphconv.reports.description import (
     ChoiceInfo,
     DeviceInfo,
@@ -23,7 +21,7 @@ from graphconv.reports.description import (
     ProfileInfo,
     TensorInfo,
 )
-from graphconv.reports.wording import format_shape
+from graphconv.reports.details import operation_detail
 from graphconv.timings import Timings
 
 if TYPE_CHECKING:
@@ -119,7 +117,7 @@ def _operation(operation: Operation, choice: Choice | None) -> OperationInfo:
     return OperationInfo(
         name=operation.name,
         kind=operation.kind,
-        detail=", ".join(part for part in _parameters(operation) if part),
+        detail=operation_detail(operation),
         operands=tuple(operand.name for operand in operation.operands),
         result=operation.result.name,
         fused=operation.fused,
@@ -136,33 +134,3 @@ def _choice(choice: Choice) -> ChoiceInfo:
         workspace_bytes=choice.estimate.workspace_bytes,
         constant_bytes=choice.estimate.kept_bytes if choice.request.constant_filter else 0,
     )
-
-
-def _parameters(operation: Operation) -> list[str]:
-    if isinstance(operation, Elementwise):
-        activation = _activation(operation.activation)
-        return ["" if activation == operation.kind else activation.removeprefix(f"{operation.kind} ")]
-    if isinstance(operation, Rearrangement):
-        return [f"{'from' if operation.to_channels_first else 'to'} {operation.layout.letters}"]
-    problem = operation.problem
-    channels = problem.x.shape[1], problem.y.shape[1]
-    return [
-        format_shape(problem.filter_shape),
-        "{} to {}".format(*channels[:: -1 if problem.direction is Direction.BACKWARD_DATA else 1]),
-        f"stride {format_shape(problem.stride)}" if set(problem.stride) != {1} else "",
-        f"dilation {format_shape(problem.dilation)}" if set(problem.dilation) != {1} else "",
-        f"{problem.groups} groups" if problem.groups > 1 else "",
-        *dict.fromkeys(layout.letters for layout in operation.layouts if layout),
-        "bias" if operation.bias else "",
-        _activation(operation.epilogue.after_bias),
-        "residual" if operation.residual else "",
-        _activation(operation.epilogue.after_residual),
-    ]
-
-
-def _activation(activation: Activation) -> str:
-    if activation.kind is ActivationKind.CLAMP:
-        return f"clamp {activation.low:g} to {activation.high:g}"
-    if activation.kind is ActivationKind.LEAKY_RELU:
-        return f"leaky_relu {activation.slope:g}"
-    return activation.kind.value if activation else ""

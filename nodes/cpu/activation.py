@@ -18,13 +18,16 @@ from graphconv.nodes.cpu.vectors import (
     where_less,
 )
 
-NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU = range(4)
+NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU, _SIGMOID, _GELU, _GELU_TANH = range(7)
 _KINDS = {
     ActivationKind.IDENTITY: NO_ACTIVATION,
     ActivationKind.RELU: _CLAMP,
     ActivationKind.CLAMP: _CLAMP,
     ActivationKind.LEAKY_RELU: _LEAKY_RELU,
     ActivationKind.SILU: _SILU,
+    ActivationKind.SIGMOID: _SIGMOID,
+    ActivationKind.GELU: _GELU,
+    ActivationKind.GELU_TANH: _GELU_TANH,
 }
 
 _LOG2_E = 1 / math.log(2)
@@ -33,6 +36,9 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Floats of this size have no fraction, so adding it rounds to an integer and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
+# (1 + tanh(u)) / 2 is the sigmoid of 2u.
+_GELU_TANH_SLOPE = math.sqrt(8 / math.pi)
+_PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
 class ActivationCode(NamedTuple):
@@ -74,6 +80,21 @@ def _exp(value: Any) -> Any:
     return series * low_bits_as_exponent(shifted)
 
 
+@helper
+def _normal_cdf(value: Any) -> Any:
+    """Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    zero, one = splat(0.0), splat(1.0)
+    t = one / multiply_add(where_less(value, zero, zero - value, value), splat(0.2316419), one)
+    series = splat(1.330274429)
+    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+        series = multiply_add(series, t, splat(coefficient))
+    exponent = value * value * splat(-0.5)
+    # Far out the tail is cut to zero, before it can turn subnormal and slow.
+    density = where_less(exponent, splat(-60.0), zero, _exp(exponent)) * splat(_PEAK_DENSITY)
+    tail = series * t * density
+    return where_less(value, zero, tail, one - tail)
+
+
 @routine(types.NamedTuple((INTEGER, *[types.float64] * 3), ActivationCode), INTEGER, INTEGER)
 def activate(code: ActivationCode, start: int, end: int) -> None:
     """In place, on the vectors between two addresses."""
@@ -85,7 +106,16 @@ def activate(code: ActivationCode, start: int, end: int) -> None:
         for address in range(start, end, VECTOR_BYTES):
             value = load(address)
             store(address, where_less(value, splat(0.0), value * splat(code.slope), value))
-    elif code.kind == _SILU:
+    elif code.kind == _GELU:
         for address in range(start, end, VECTOR_BYTES):
             value = load(address)
-            store(address, value / (splat(1.0) + _exp(splat(0.0) - value)))
+            store(address, value * _normal_cdf(value))
+    elif code.kind != NO_ACTIVATION:
+        for address in range(start, end, VECTOR_BYTES):
+            value = gate = load(address)
+            if code.kind == _GELU_TANH:
+                gate = (
+                    multiply_add(value * value, splat(0.044715), splat(1.0)) * value * splat(_GELU_TANH_SLOPE)
+                )
+            numerator = splat(1.0) if code.kind == _SIGMOID else value
+            store(address, numerator / (splat(1.0) + _exp(splat(0.0) - gate)))

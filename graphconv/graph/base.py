@@ -1,0 +1,149 @@
+"""A graph's inputs, constants and outputs, and the bookkeeping that all its methods share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.dtypes import DType, parse_dtype
+from graphconv.errors import InvalidTypeError, InvalidValueError
+from graphconv.layouts import is_channels_last
+from graphconv.names import UniqueNames
+from graphconv.operations import Constant, Operation, Program, Value
+from graphconv.runtime.arrays import kind_of
+from graphconv.sizes import truth_value
+from graphconv.tensors import Shape, TensorSpec, parse_shape
+
+
+class GraphBase:
+    def __init__(self) -> None:
+        self._names = UniqueNames()
+        self._values: dict[Value, None] = {}
+        self._inputs: list[Value] = []
+        self._operations: list[Operation] = []
+        self._outputs: dict[str, Value] = {}
+
+    def input(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", *, channels_last: bool = False
+    ) -> Value:
+        """An array that each run supplies. `shape` is channels-first whatever `channels_last` says."""
+        what = f"input {name!r}"
+        channels_last = truth_value(channels_last, f"{what}: channels_last")
+        spec = TensorSpec.activations(
+            parse_shape(shape, f"{what}: shape"), parse_dtype(dtype, what), channels_last=channels_last
+        )
+        self._inputs.append(self._register(Value(self._claim(name), spec)))
+        return self._inputs[-1]
+
+    def constant(
+        self, name: str, array: Any = None, *, shape: Sequence[int] | None = None, dtype: Any = None
+    ) -> Value:
+        """A snapshot of `array`, converted to `dtype` if that is given.
+
+        With `shape` instead of an array it holds no data, and serves for planning and profiling.
+        """
+        what = f"constant {name!r}"
+        if (array is None) == (shape is None):
+            raise InvalidValueError(f"{what}: give either an array or shape=")
+        if array is None:
+            spec = TensorSpec.dense(
+                parse_shape(shape, f"{what}: shape"), parse_dtype("float32" if dtype is None else dtype, what)
+            )
+            return self._register(Constant(self._claim(name), spec))
+        source = kind_of(array, what).to_numpy(array)
+        stored = parse_dtype(source.dtype if dtype is None else dtype, what)
+        spec = TensorSpec.dense(parse_shape(source.shape, what), stored)
+        data = _converted_copy(source, stored, what)
+        data.flags.writeable = False
+        return self._register(Constant(self._claim(name), spec, data))
+
+    def output(self, name: str, value: Value) -> None:
+        """Have each run return `value` under `name`."""
+        _check_name(name)
+        self._check_values(f"output {name!r}", value=value)
+        if name in self._outputs:
+            raise InvalidValueError(f"the graph already has an output named {name!r}: choose another name")
+        self._outputs[name] = value
+
+    def _append(self, operation: Operation) -> Value:
+        self._operations.append(operation)
+        return operation.result
+
+    def _result(self, kind: str, name: str | None, spec: TensorSpec) -> Value:
+        return self._register(Value(self._names.numbered(kind) if name is None else self._claim(name), spec))
+
+    def _register(self, value: Value) -> Value:
+        self._values[value] = None
+        return value
+
+    def _claim(self, name: str) -> str:
+        _check_name(name)
+        if name in self._names:
+            raise InvalidValueError(f"the graph already has a value named {name!r}: choose another name")
+        return self._names.claim(name)
+
+    def _check_values(self, what: str, **values: object) -> None:
+        for role, value in values.items():
+            if not isinstance(value, Value):
+                raise InvalidTypeError(
+                    f"{what}: {role} is a {type(value).__name__}, not a value of the graph: "
+                    "declare arrays with g.constant(name, array) or g.input(name, shape, dtype)"
+                )
+            if value not in self._values:
+                raise InvalidValueError(f"{what}: {role} {value.name!r} belongs to another graph")
+
+    def _check_floats(self, what: str, **values: Value) -> None:
+        self._check_values(what, **values)
+        for value in values.values():
+            if value.dtype.is_integer:
+                raise InvalidTypeError(
+                    f"{what}: {value.name!r} is {value.dtype}, and only convolutions take integers: "
+                    "make it an output, and do the arithmetic outside the graph"
+                )
+
+
+def snapshot(graph: GraphBase) -> Program:
+    """The graph as it is now. What is added to it later does not show."""
+    constants = tuple(value for value in graph._values if isinstance(value, Constant))
+    return Program(tuple(graph._inputs), constants, tuple(graph._operations), dict(graph._outputs))
+
+
+def label(kind: str, name: str | None) -> str:
+    return kind if name is None else f"{kind} {name!r}"
+
+
+def spec_like(leader: Value, shape: Shape, dtype: DType | None = None) -> TensorSpec:
+    """A result in its leading operand's memory order."""
+    return TensorSpec.activations(shape, dtype or leader.dtype, channels_last=is_channels_last(leader.spec))
+
+
+def common_dtype(*values: Value) -> DType:
+    return values[0].dtype if len({value.dtype for value in values}) == 1 else DType.FLOAT32
+
+
+def _converted_copy(source: NDArray[Any], dtype: DType, what: str) -> NDArray[Any]:
+    """A conversion may round, and must lose nothing more."""
+    if source.dtype.kind in "cOSU":
+        raise InvalidTypeError(f"{what} has type {source.dtype}: give real numbers")
+    if dtype.is_integer and not _holds_int8(source):
+        raise InvalidValueError(f"{what}: int8 cannot hold its values: round and clip them to [-128, 127]")
+    with np.errstate(over="ignore"):
+        data = np.array(source, dtype.numpy, order="C")
+    if data.dtype != source.dtype and (np.isinf(data) & np.isfinite(source)).any():
+        raise InvalidValueError(
+            f"{what}: some of its values overflow {dtype}: scale them, or use a wider type"
+        )
+    return data
+
+
+def _holds_int8(array: NDArray[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype == np.int8 or np.array_equal(array.astype(np.int8), array)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a name must be text, not a {type(name).__name__}; it is the first argument")
+    if not name:
+        raise InvalidValueError("a name must not be empty")

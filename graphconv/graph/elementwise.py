@@ -1,0 +1,65 @@
+"""A graph's arithmetic and activations."""
+
+from typing import Any
+
+import numpy as np
+
+from graphconv.activations import Join, Link, parse_activation
+from graphconv.errors import InvalidValueError
+from graphconv.graph.base import GraphBase, common_dtype, label, spec_like
+from graphconv.operations import Elementwise, Value
+
+
+class ElementwiseMethods(GraphBase):
+    def add(self, input: Value, other: Value, *, name: str | None = None) -> Value:
+        """The sum, with broadcasting. Operands of different types give float32."""
+        return self._combine(Join.ADD, input, other, name)
+
+    def mul(self, input: Value, other: Value, *, name: str | None = None) -> Value:
+        """The product, with broadcasting. Operands of different types give float32."""
+        return self._combine(Join.MUL, input, other, name)
+
+    def relu(self, input: Value, *, name: str | None = None) -> Value:
+        return self._activate(input, ("relu",), name)
+
+    def silu(self, input: Value, *, name: str | None = None) -> Value:
+        return self._activate(input, ("silu",), name)
+
+    def sigmoid(self, input: Value, *, name: str | None = None) -> Value:
+        return self._activate(input, ("sigmoid",), name)
+
+    def gelu(self, input: Value, *, approximate: str = "none", name: str | None = None) -> Value:
+        if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+            raise InvalidValueError(
+                f'{label("gelu", name)}: approximate={approximate!r} is unknown: use "none" or "tanh"'
+            )
+        return self._activate(input, ("gelu", approximate), name)
+
+    def leaky_relu(self, input: Value, *, negative_slope: float = 0.01, name: str | None = None) -> Value:
+        return self._activate(input, ("leaky_relu", negative_slope), name)
+
+    def clamp(
+        self, input: Value, *, min: float | None = None, max: float | None = None, name: str | None = None
+    ) -> Value:
+        return self._activate(input, ("clamp", min, max), name)
+
+    def _combine(self, join: Join, input: Value, other: Value, name: str | None) -> Value:
+        what = label(join, name)
+        self._check_floats(what, input=input, other=other)
+        try:
+            shape = np.broadcast_shapes(input.shape, other.shape)
+        except ValueError:
+            raise InvalidValueError(
+                f"{what}: shapes {input.shape} and {other.shape} do not broadcast: "
+                "counting from the last axis, sizes must be equal or 1"
+            ) from None
+        leader = other if other.shape == shape != input.shape else input
+        result = self._result(join, name, spec_like(leader, shape, common_dtype(input, other)))
+        return self._append(Elementwise(result.name, (input, other), result, (Link(), Link(join))))
+
+    def _activate(self, input: Value, activation: tuple[Any, ...], name: str | None) -> Value:
+        what = label(activation[0], name)
+        self._check_floats(what, input=input)
+        parsed = parse_activation(activation, what)
+        result = self._result(activation[0], name, input.spec)
+        return self._append(Elementwise(result.name, (input,), result, (Link(activation=parsed),)))

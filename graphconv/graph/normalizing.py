@@ -1,0 +1,102 @@
+"""A graph's norms. Their parameters may be of any float type, and the result is of the input's."""
+
+import math
+
+from graphconv.errors import InvalidValueError
+from graphconv.graph.base import GraphBase, label
+from graphconv.operations import Normalization, Value
+from graphconv.sizes import real_number, whole_number
+
+
+class NormMethods(GraphBase):
+    def batch_norm(
+        self,
+        input: Value,
+        running_mean: Value,
+        running_var: Value,
+        weight: Value | None = None,
+        bias: Value | None = None,
+        *,
+        eps: float = 1e-5,
+        name: str | None = None,
+    ) -> Value:
+        """As in inference: the statistics are the given ones."""
+        what = label("batch_norm", name)
+        channels = self._channels(what, input)
+        self._check_per_channel(what, channels, running_mean=running_mean, running_var=running_var)
+        return self._normalize(
+            "batch_norm", input, channels, weight, bias, eps, name, running_mean, running_var
+        )
+
+    def group_norm(
+        self,
+        input: Value,
+        num_groups: int,
+        weight: Value | None = None,
+        bias: Value | None = None,
+        *,
+        eps: float = 1e-5,
+        name: str | None = None,
+    ) -> Value:
+        what = label("group_norm", name)
+        channels = self._channels(what, input)
+        groups = whole_number(num_groups, f"{what}: num_groups", minimum=1)
+        if channels % groups:
+            raise InvalidValueError(
+                f"{what}: num_groups={groups} must divide the input's {channels} channels"
+            )
+        return self._normalize("group_norm", input, groups, weight, bias, eps, name)
+
+    def instance_norm(
+        self,
+        input: Value,
+        *,
+        weight: Value | None = None,
+        bias: Value | None = None,
+        eps: float = 1e-5,
+        name: str | None = None,
+    ) -> Value:
+        """By each sample's own statistics. With running statistics it is `batch_norm`."""
+        channels = self._channels(label("instance_norm", name), input, least_axes=3)
+        return self._normalize("instance_norm", input, channels, weight, bias, eps, name)
+
+    def _normalize(
+        self,
+        kind: str,
+        input: Value,
+        groups: int,
+        weight: Value | None,
+        bias: Value | None,
+        eps: float,
+        name: str | None,
+        mean: Value | None = None,
+        variance: Value | None = None,
+    ) -> Value:
+        what = label(kind, name)
+        given = {role: value for role, value in (("weight", weight), ("bias", bias)) if value is not None}
+        self._check_per_channel(what, input.shape[1], **given)
+        eps = real_number(eps, f"{what}: eps")
+        if not 0 <= eps < math.inf:
+            raise InvalidValueError(f"{what}: eps must be finite and not negative, not {eps}")
+        result = self._result(kind, name, input.spec)
+        return self._append(
+            Normalization(result.name, input, result, kind, groups, eps, weight, bias, mean, variance)
+        )
+
+    def _channels(self, what: str, input: Value, least_axes: int = 2) -> int:
+        self._check_floats(what, input=input)
+        if len(input.shape) < least_axes or 0 in input.shape[1:]:
+            raise InvalidValueError(
+                f"{what}: the input has shape {input.shape}; it must be (N, C, space...) with at least "
+                f"{least_axes} axes, and only the batch may be empty"
+            )
+        return input.shape[1]
+
+    def _check_per_channel(self, what: str, channels: int, **parameters: Value) -> None:
+        self._check_floats(what, **parameters)
+        for role, value in parameters.items():
+            if value.shape != (channels,):
+                raise InvalidValueError(
+                    f"{what}: {role} has shape {value.shape}, and needs one value for each channel: "
+                    f"{(channels,)}"
+                )

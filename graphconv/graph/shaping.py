@@ -1,0 +1,163 @@
+"""A graph's operations that only move elements."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphconv.axis_maps import PadMode
+from graphconv.dtypes import DType
+from graphconv.errors import InvalidTypeError, InvalidValueError
+from graphconv.graph.base import GraphBase, common_dtype, label, spec_like
+from graphconv.graph.resampling import LONGEST_AXIS, check_lengths
+from graphconv.layouts import is_channels_last
+from graphconv.operations import Concatenation, Pad, Permutation, Reshape, Value
+from graphconv.problems import Padding
+from graphconv.sizes import is_ordered_collection, real_number, whole_number
+from graphconv.tensors import Shape, TensorSpec, parse_shape
+
+
+class ShapeMethods(GraphBase):
+    def pad(
+        self,
+        input: Value,
+        pad: Sequence[int],
+        *,
+        mode: str = "constant",
+        value: float | None = None,
+        name: str | None = None,
+    ) -> Value:
+        """`pad` is flat, and starts at the last axis: (left, right, top, bottom, ...). Negative entries crop.
+
+        `mode` is "constant", "reflect", "replicate" or "circular".
+        """
+        what = label("pad", name)
+        self._check_floats(what, input=input)
+        if not isinstance(mode, str) or mode not in tuple(PadMode):
+            raise InvalidValueError(f"{what}: mode={mode!r} is unknown: use {', '.join(PadMode)}")
+        amounts = _pad_amounts(what, pad, input.shape, PadMode(mode))
+        fill = 0.0 if value is None else _fill_value(what, value, input.dtype)
+        if fill and mode != PadMode.CONSTANT:
+            raise InvalidValueError(f'{what}: value is for mode="constant", not {mode!r}: leave it out')
+        shape = tuple(size + sum(pair) for size, pair in zip(input.shape, amounts, strict=True))
+        result = self._result("pad", name, spec_like(input, shape))
+        return self._append(Pad(result.name, input, result, amounts, PadMode(mode), fill))
+
+    def cat(self, tensors: Sequence[Value], *, dim: int = 0, name: str | None = None) -> Value:
+        """Channels are `dim=1`. Tensors of different types give float32."""
+        what = label("cat", name)
+        if not is_ordered_collection(tensors):
+            raise InvalidTypeError(f"{what}: tensors is a {type(tensors).__name__}: give a list of values")
+        parts: tuple[Value, ...] = tuple(tensors)
+        if not parts:
+            raise InvalidValueError(f"{what}: tensors is empty: give at least one value")
+        self._check_floats(what, **{f"tensors[{index}]": part for index, part in enumerate(parts)})
+        first = parts[0].shape
+        axis = _axis(dim, first, f"{what}: dim")
+        before, after = first[:axis], first[axis + 1 :]
+        for part in parts:
+            if len(part.shape) != len(first) or (part.shape[:axis], part.shape[axis + 1 :]) != (
+                before,
+                after,
+            ):
+                raise InvalidValueError(
+                    f"{what}: shapes {first} and {part.shape} may differ only in axis {axis}: "
+                    "pad or crop one of them, or choose another dim"
+                )
+        shape = (*before, sum(part.shape[axis] for part in parts), *after)
+        leader = max(parts, key=lambda part: part.shape[axis])
+        result = self._result("cat", name, spec_like(leader, shape, common_dtype(*parts)))
+        return self._append(Concatenation(result.name, parts, result, axis))
+
+    def flatten(
+        self, input: Value, *, start_dim: int = 0, end_dim: int = -1, name: str | None = None
+    ) -> Value:
+        """`start_dim=1` keeps the batch."""
+        what = label("flatten", name)
+        self._check_values(what, input=input)
+        shape = input.shape or (1,)
+        start, end = _axis(start_dim, shape, f"{what}: start_dim"), _axis(end_dim, shape, f"{what}: end_dim")
+        if start > end:
+            raise InvalidValueError(f"{what}: start_dim={start_dim} must not come after end_dim={end_dim}")
+        flat = (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+        return self._reshape("flatten", input, flat, name)
+
+    def reshape(self, input: Value, shape: Sequence[int], *, name: str | None = None) -> Value:
+        """One size may be -1, which takes what the others leave."""
+        what = label("reshape", name)
+        self._check_values(what, input=input)
+        given = _whole_numbers(shape, f"{what}: shape", minimum=-1)
+        known = math.prod(size for size in given if size != -1)
+        if given.count(-1) > 1 or (-1 in given and not known):
+            raise InvalidValueError(
+                f"{what}: shape={given} does not say what -1 stands for: write the size out"
+            )
+        sizes = parse_shape([input.spec.size // known if size == -1 else size for size in given], what)
+        if math.prod(sizes) != input.spec.size:
+            raise InvalidValueError(
+                f"{what}: shape={given} must hold the {input.spec.size} elements of the input {input.shape}"
+            )
+        return self._reshape("reshape", input, sizes, name)
+
+    def permute(self, input: Value, dims: Sequence[int], *, name: str | None = None) -> Value:
+        what = label("permute", name)
+        self._check_values(what, input=input)
+        given = _whole_numbers(dims, f"{what}: dims", minimum=-LONGEST_AXIS)
+        axes = tuple(_axis(dim, input.shape, f"{what}: dims") for dim in given)
+        if sorted(axes) != list(range(len(input.shape))):
+            raise InvalidValueError(f"{what}: dims={given} must name each axis of {input.shape} once")
+        moved = input.spec.permuted(axes)
+        spec = TensorSpec.activations(moved.shape, moved.dtype, channels_last=is_channels_last(moved))
+        result = self._result("permute", name, spec)
+        return self._append(Permutation(result.name, input, result, axes))
+
+    def _reshape(self, kind: str, input: Value, shape: Shape, name: str | None) -> Value:
+        spec = input.spec if shape == input.shape else TensorSpec.dense(shape, input.dtype)
+        result = self._result(kind, name, spec)
+        return self._append(Reshape(result.name, input, result, kind))
+
+
+def _whole_numbers(entries: object, what: str, *, minimum: int) -> Shape:
+    if not is_ordered_collection(entries):
+        raise InvalidTypeError(f"{what} must be a sequence of whole numbers, not {entries!r}")
+    return tuple(whole_number(entry, f"{what}: each entry", minimum=minimum) for entry in entries)
+
+
+def _axis(dim: object, shape: Shape, what: str) -> int:
+    axis = whole_number(dim, what, minimum=-len(shape))
+    if axis >= len(shape):
+        raise InvalidValueError(f"{what} must be below {len(shape)} for shape {shape}, not {axis}")
+    return axis % len(shape)
+
+
+def _pad_amounts(what: str, pad: object, shape: Shape, mode: PadMode) -> Padding:
+    flat = _whole_numbers(pad, f"{what}: pad", minimum=-LONGEST_AXIS)
+    if len(flat) % 2 or len(flat) > 2 * len(shape):
+        raise InvalidValueError(
+            f"{what}: pad={flat} needs two numbers for each padded axis of {shape}, starting at the last axis"
+        )
+    pairs = tuple(zip(flat[::2], flat[1::2], strict=True))
+    amounts = ((0, 0),) * (len(shape) - len(pairs)) + pairs[::-1]
+    for size, pair in zip(shape, amounts, strict=True):
+        if not any(pair):
+            continue
+        check_lengths(what, size + sum(max(amount, 0) for amount in pair))
+        kept = size + sum(min(amount, 0) for amount in pair)
+        if kept < 1:
+            raise InvalidValueError(f"{what}: pad={flat} leaves nothing of the input {shape}: crop less")
+        most = {PadMode.REFLECT: size - 1, PadMode.CIRCULAR: kept}.get(mode, LONGEST_AXIS)
+        if max(pair) > most:
+            raise InvalidValueError(
+                f"{what}: {mode} padding can add at most {most} to a side of an axis of {size}, "
+                f"and pad={flat} adds {max(pair)}: pad less, or in two steps"
+            )
+    return amounts
+
+
+def _fill_value(what: str, value: object, dtype: DType) -> float:
+    number = real_number(value, f"{what}: value")
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(number).astype(dtype.numpy))
+    if math.isinf(rounded) and math.isfinite(number):
+        raise InvalidValueError(f"{what}: value={number} overflows {dtype}: use a smaller one, or infinity")
+    return rounded
