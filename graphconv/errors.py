@@ -1,5 +1,8 @@
 """Every error graphconv raises on purpose. Each is also the built-in a caller would expect."""
 
+import sys
+import warnings
+
 
 class GraphConvError(Exception):
     """Base of all graphconv errors."""
@@ -27,3 +30,15 @@ class DeviceError(GraphConvError, RuntimeError):
 
 class ScheduleError(GraphConvError, RuntimeError):
     """The verifier rejected a schedule, which is a bug in the planner or in a solver."""
+
+
+class TuningWarning(UserWarning):
+    """The tuner or its store could not do all that was asked, and the plan still works."""
+
+
+def warn(message: str) -> None:
+    """Point at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("graphconv."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TuningWarning, stacklevel=level)

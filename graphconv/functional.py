@@ -10,16 +10,25 @@ from graphconv.dtypes import parse_dtype
 from graphconv.errors import InvalidTypeError
 from graphconv.graph import Graph
 from graphconv.layouts import is_channels_last, parse_layout, unless_channels_first
-from graphconv.planning.options import PlanOptions
-from graphconv.plans import Plan, schedule_graph
+from graphconv.planning.options import PlanOptions, StoreLike
+from graphconv.plans import Plan, plan_graph
 from graphconv.problems import PaddingLike, PerAxis
 from graphconv.runtime.arrays import View, device_label, kind_of
 from graphconv.runtime.discovery import resolve_device
 from graphconv.sizes import is_ordered_collection
 from graphconv.tensors import Shape, TensorSpec
+from graphconv.tuning import store
 
 _CACHED_PLANS = 128
-_PLAN_OPTIONS = ("algorithm", "tolerance", "workspace_limit", "constant_limit", "fuse")
+_PLAN_OPTIONS = (
+    "algorithm",
+    "tolerance",
+    "workspace_limit",
+    "constant_limit",
+    "fuse",
+    "gemm",
+    "tuning_store",
+)
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
@@ -62,6 +71,8 @@ def conv(
     constant_limit: int | str | None = None,
     fuse: bool = True,
     threads: int | None = None,
+    gemm: str = "auto",
+    tuning_store: StoreLike = None,
     out: Any = None,
     stream: Any = None,
     workspace: Any = None,
@@ -77,7 +88,7 @@ def conv(
         activation=activation, stride=stride, padding=padding, dilation=dilation, groups=groups,
         out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
         threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
-        constant_limit=constant_limit, fuse=fuse,
+        constant_limit=constant_limit, fuse=fuse, gemm=gemm, tuning_store=tuning_store,
     )  # fmt: skip
 
 
@@ -102,6 +113,8 @@ def conv_transpose(
     constant_limit: int | str | None = None,
     fuse: bool = True,
     threads: int | None = None,
+    gemm: str = "auto",
+    tuning_store: StoreLike = None,
     out: Any = None,
     stream: Any = None,
     workspace: Any = None,
@@ -112,7 +125,7 @@ def conv_transpose(
         activation=activation, stride=stride, padding=padding, dilation=dilation, groups=groups,
         output_padding=output_padding, out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
         threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
-        constant_limit=constant_limit, fuse=fuse,
+        constant_limit=constant_limit, fuse=fuse, gemm=gemm, tuning_store=tuning_store,
     )  # fmt: skip
 
 
@@ -135,6 +148,8 @@ def conv_backward_data(
     constant_limit: int | str | None = None,
     fuse: bool = True,
     threads: int | None = None,
+    gemm: str = "auto",
+    tuning_store: StoreLike = None,
     out: Any = None,
     stream: Any = None,
     workspace: Any = None,
@@ -145,7 +160,7 @@ def conv_backward_data(
         input_shape=input_shape, stride=stride, padding=padding, dilation=dilation, groups=groups,
         out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
         threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
-        constant_limit=constant_limit, fuse=fuse,
+        constant_limit=constant_limit, fuse=fuse, gemm=gemm, tuning_store=tuning_store,
     )  # fmt: skip
 
 
@@ -168,6 +183,8 @@ def conv_backward_weights(
     constant_limit: int | str | None = None,
     fuse: bool = True,
     threads: int | None = None,
+    gemm: str = "auto",
+    tuning_store: StoreLike = None,
     out: Any = None,
     stream: Any = None,
     workspace: Any = None,
@@ -178,7 +195,7 @@ def conv_backward_weights(
         weight_shape=weight_shape, stride=stride, padding=padding, dilation=dilation, groups=groups,
         out_dtype=out_dtype, layout=layout, weight_layout=weight_layout,
         threads=threads, algorithm=algorithm, tolerance=tolerance, workspace_limit=workspace_limit,
-        constant_limit=constant_limit, fuse=fuse,
+        constant_limit=constant_limit, fuse=fuse, gemm=gemm, tuning_store=tuning_store,
     )  # fmt: skip
 
 
@@ -210,7 +227,7 @@ def _call(
     operands = [
         (name, view.shape, view.dtype, view.strides) for name, view in zip(arrays, views, strict=True)
     ]
-    plan = _conv_plan(tuple(operands), _Settings(function, settings))
+    plan = _conv_plan(tuple(operands), _Settings(function, settings), store.saves)
     if out is None:
         result = plan.run(arrays, stream=stream, workspace=workspace)["result"]
         return result if is_batched else result[0]
@@ -224,7 +241,8 @@ def _views(function: str, arrays: dict[str, Any]) -> list[View]:
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
-def _conv_plan(operands: tuple[tuple[str, Shape, str, Shape], ...], settings: _Settings) -> Plan:
+def _conv_plan(operands: tuple[tuple[str, Shape, str, Shape], ...], settings: _Settings, saves: int) -> Plan:
+    """`saves` is only part of the cache's key, so that a call after tuning takes the tuned choice."""
     function, arguments = settings.function, dict(settings.values)
     place = arguments.pop("device"), arguments.pop("threads")
     options = {option: arguments.pop(option) for option in _PLAN_OPTIONS}
@@ -236,8 +254,8 @@ def _conv_plan(operands: tuple[tuple[str, Shape, str, Shape], ...], settings: _S
         channels_last = unless_channels_first(layout) is None and is_channels_last(spec)
         arguments[name] = graph.input(name, spec.shape, spec.dtype, channels_last=channels_last)
     graph.output("result", getattr(graph, function)(**arguments))
-    schedule = schedule_graph(graph, resolve_device(*place, function), PlanOptions.parse(function, **options))
-    return Plan(schedule, shares_workspace=True)
+    device = resolve_device(*place, function)
+    return plan_graph(graph, device, PlanOptions.parse(function, device, **options), shares_workspace=True)
 
 
 def _frozen_items(values: Iterable[object]) -> tuple[object, ...]:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import threading
+import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphconv import checking, reports
@@ -11,24 +15,27 @@ from graphconv.algorithms import AlgorithmLike
 from graphconv.devices import Device
 from graphconv.errors import InvalidTypeError, InvalidValueError
 from graphconv.graph import Graph, snapshot
-from graphconv.planning.options import PlanOptions
+from graphconv.planning.options import PlanOptions, StoreLike
 from graphconv.planning.schedule import BufferRecord, Schedule
 from graphconv.runtime.arguments import Signature
-from graphconv.runtime.discovery import make_executor, resolve_device
+from graphconv.runtime.discovery import check_can_run, make_executor, resolve_device
 from graphconv.runtime.executor import Executor, random_array
 from graphconv.sizes import whole_number
+from graphconv.tuning import store
 
 if TYPE_CHECKING:
     import networkx as nx
 
-    from graphconv.planning.choice import Candidate
+    from graphconv.planning.explaining import Candidate
 
 
 class Plan:
     """A graph made ready for one device by `graphconv.plan`. It takes device memory when it first runs."""
 
-    def __init__(self, schedule: Schedule, *, shares_workspace: bool = False) -> None:
-        self._schedule = schedule
+    def __init__(
+        self, schedule: Schedule, options: PlanOptions | None = None, *, shares_workspace: bool = False
+    ) -> None:
+        self._schedule, self._options = schedule, options or PlanOptions()
         self._signature = Signature(schedule)
         self._shares_workspace = shares_workspace
         self._stand_ins = [constant.name for constant in schedule.program.constants if constant.data is None]
@@ -57,8 +64,10 @@ class Plan:
 
     def explain(self) -> reports.Table[Candidate]:
         """Every candidate for every convolution, and why it won or lost."""
+        from graphconv.planning.explaining import candidates
+
         return reports.candidate_table(
-            [row for choice in self._schedule.choices for row in choice.candidates()]
+            [row for choice in self._schedule.choices for row in candidates(choice)]
         )
 
     def run(
@@ -84,16 +93,38 @@ class Plan:
         """Each convolution's error on this data, against a float64 direct convolution on the host."""
         if self._stand_ins:
             raise self._no_data("check")
-        arguments = zip(self._schedule.inputs, self._signature.bind_inputs(inputs), strict=True)
-        arrays = {name: argument.kind.to_numpy(argument.array) for name, argument in arguments}
-        return reports.check_table(checking.check(self._schedule, arrays))
+        return reports.check_table(checking.check(self._schedule, self._on_the_host(inputs)))
+
+    def tune(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        seconds: float | None = None,
+        trials: int | None = None,
+    ) -> Plan:
+        """A new plan, with each convolution's fastest candidate that keeps the tolerance on this data.
+
+        `seconds` is for the whole search, and `trials` counts each distinct convolution's candidates. With
+        neither, each gets 8 seconds. Random data stands in for missing inputs. The winners are also saved
+        in the plan's tuning store.
+        """
+        began = time.monotonic()
+        from graphconv.tuning import tuner
+
+        seconds = None if seconds is None else parse_seconds(seconds, "tune: seconds")
+        trials = None if trials is None else whole_number(trials, "tune: trials", minimum=1)
+        check_can_run(self._schedule.device)
+        arrays = self._random_inputs() if inputs is None else self._on_the_host(inputs)
+        return Plan(
+            *tuner.tune(self._schedule, self._options, arrays, began=began, seconds=seconds, trials=trials)
+        )
 
     def profile(self, inputs: Mapping[str, Any] | None = None, *, repeats: int = 20) -> reports.Profile:
         """Time each node, and whole runs without the timers. Random data stands in for missing inputs."""
         repeats = whole_number(repeats, "profile: repeats", minimum=1)
         executor = self._start()
         if inputs is None:
-            inputs = {name: random_array(buffer.spec) for name, buffer in self._schedule.inputs.items()}
+            inputs = self._random_inputs()
         timings = executor.time(self._signature.bind(inputs, None, None), repeats)
         return reports.make_profile(self._schedule, timings)
 
@@ -102,6 +133,13 @@ class Plan:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return reports.plan_mimebundle(self._schedule)
+
+    def _random_inputs(self) -> dict[str, Any]:
+        return {name: random_array(buffer.spec) for name, buffer in self._schedule.inputs.items()}
+
+    def _on_the_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = zip(self._schedule.inputs, self._signature.bind_inputs(inputs), strict=True)
+        return {name: argument.kind.to_numpy(argument.array) for name, argument in arguments}
 
     def _start(self) -> Executor:
         with self._lock:
@@ -128,23 +166,44 @@ def plan(
     constant_limit: int | str | None = None,
     fuse: bool = True,
     threads: int | None = None,
+    gemm: str = "auto",
+    tuning_store: StoreLike = None,
 ) -> Plan:
     """Choose the fastest variant of each convolution within its tolerance, and pack the workspace.
 
     `device` is "cpu", "cuda", "cuda:N", or a GPU's model such as "h100", which plans but cannot run.
     The default is a GPU if there is one. Limits are bytes, or text such as "256MiB".
+    `gemm` names a GEMM engine. Choices that `Plan.tune` saved are taken from `tuning_store`: a path, False
+    for none, or by default a file in the user's cache folder.
     """
     if not isinstance(graph, Graph):
         raise InvalidTypeError(f"plan: expected a graphconv.Graph, not a {type(graph).__name__}")
+    target = resolve_device(device, threads, "plan")
     options = PlanOptions.parse(
         "plan",
+        target,
         algorithm=algorithm,
         tolerance=tolerance,
         workspace_limit=workspace_limit,
         constant_limit=constant_limit,
         fuse=fuse,
+        gemm=gemm,
+        tuning_store=tuning_store,
     )
-    return Plan(schedule_graph(graph, resolve_device(device, threads, "plan"), options))
+    return plan_graph(graph, target, options)
+
+
+def parse_seconds(seconds: object, what: str) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise InvalidTypeError(f"{what} must be a number, not {seconds!r}")
+    if not 0 < float(seconds) <= math.inf:
+        raise InvalidValueError(f"{what} must be above zero, not {seconds}")
+    return float(seconds)
+
+
+def plan_graph(graph: Graph, device: Device, options: PlanOptions, *, shares_workspace: bool = False) -> Plan:
+    options = replace(options, tuned=store.load(options.tuning_store, device))
+    return Plan(schedule_graph(graph, device, options), options, shares_workspace=shares_workspace)
 
 
 def schedule_graph(graph: Graph, device: Device, options: PlanOptions) -> Schedule:

@@ -74,8 +74,11 @@ def sums(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Flo
 
 
 def convolve(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Float64:
+    return as_stored(problem, sums(problem, first, second))
+
+
+def as_stored(problem: ConvProblem, result: Float64) -> Float64:
     """The sums, which for integers are exact, wrapped to int32 and then saturated to the result's type."""
-    result = sums(problem, first, second)
     if not problem.is_integer:
         return result
     wrapped = result.astype(np.int64).astype(np.int32).astype(np.float64)

@@ -1,7 +1,34 @@
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
 import pytest
 
 from graphconv.errors import DeviceError
+from graphconv.planning import options
 from graphconv.runtime.discovery import find_gpu
+
+
+def pytest_configure(config):
+    """Hide the user's tuning store from child processes too, yet share compiled kernels and models."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    kernels = platformdirs.user_cache_path("graphconv") / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    Path(folder.name, "graphconv").mkdir()
+    Path(folder.name, "graphconv", "kernels").symlink_to(kernels)
+    os.environ.setdefault("HF_HOME", str(platformdirs.user_cache_path("huggingface")))
+    os.environ["XDG_CACHE_HOME"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def default_store(monkeypatch):
+    """Each test has a default tuning store of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cache", "tuning.json")
+        monkeypatch.setattr(options, "default_store", lambda: path)
+        yield path
 
 
 def pytest_runtest_setup(item):

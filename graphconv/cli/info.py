@@ -18,7 +18,9 @@ EXAMPLES = """
   graphconv info --json"""
 
 _LIBRARIES = {
-    "graphconv": ("numpy", "ml_dtypes", "networkx", "numba", "threadpoolctl", "rich", "platformdirs"),
+    "graphconv": (
+        "numpy", "ml_dtypes", "networkx", "numba", "threadpoolctl", "rich", "platformdirs", "filelock",
+    ),
     "the cuda extra": (
         "pycuda", "cuda-bindings", "cuda-core", "nvmath-python", "nvidia-cublas", "nvidia-cuda-nvrtc", "nvtx",
     ),

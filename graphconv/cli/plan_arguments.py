@@ -55,15 +55,18 @@ class Planner:
         if arguments.tolerance == math.inf:  # JSON has no way to write it
             raise UsageError("--tolerance must be finite: 1 admits every variant")
         try:
+            device = resolve_device(arguments.device, arguments.threads, arguments.command)
             options = PlanOptions.parse(
                 arguments.command,
+                device,
                 algorithm=arguments.algorithm.split(","),
                 tolerance=arguments.tolerance,
                 workspace_limit=arguments.workspace_limit,
                 constant_limit=arguments.constant_limit,
                 fuse=not arguments.no_fuse,
+                gemm="auto",
+                tuning_store=False,
             )
-            device = resolve_device(arguments.device, arguments.threads, arguments.command)
         except InvalidValueError as error:
             raise UsageError(str(error)) from None
         return cls(device, options, arguments.dtype, arguments.direction, arguments.channels_last)

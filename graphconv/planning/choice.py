@@ -1,36 +1,26 @@
 """Choosing a variant for each convolution, and recording why the others lost."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from graphconv import algorithms
 from graphconv.accuracy import SAFETY_FACTOR
 from graphconv.devices import Device
+from graphconv.engines import Engine
 from graphconv.errors import InvalidValueError, LimitError
 from graphconv.operations import Convolution
-from graphconv.planning.estimates import Estimate, Offer, Task, estimate, offers
+from graphconv.planning.estimates import Estimate, Offer, Task, estimate, estimate_at, offers
 from graphconv.planning.options import PlanOptions
+from graphconv.planning.tuned import TunedChoice, VariantId, problem_key
 from graphconv.sizes import format_bytes
 from graphconv.solvers import SOLVERS
+from graphconv.solvers.base import Variant
 
 # From this size on, a problem that no solver takes is a matter of memory.
 _HUGE_BYTES = 32 << 30
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A row of `plan.explain()`. The figures are None where a solver does not apply."""
-
-    operation: str
-    variant: str
-    chosen: bool
-    seconds: float | None
-    error: float | None
-    workspace_bytes: int | None
-    constant_bytes: int | None
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +32,8 @@ class Request:
     tolerance: float
     constant_filter: bool
     budget: int | None  # workspace left beside the activations alive at this point
+    gemm: Engine | None = None
+    tuned: TunedChoice | None = field(default=None, compare=False)  # no estimate depends on it
 
     @classmethod
     def of(
@@ -60,7 +52,22 @@ class Request:
         tolerance = conv.tolerance or options.tolerance or conv.problem.default_tolerance
         if conv.problem.is_integer:  # exact, whatever the graph's other convolutions are allowed
             tolerance = 0.0
-        return cls(task, conv.algorithm or options.algorithm, tolerance, constant_filter, budget)
+        algorithm = conv.algorithm or options.algorithm
+        request = cls(task, algorithm, tolerance, constant_filter, budget, options.gemm)
+        return replace(request, tuned=options.tuned.get(request.key(options))) if options.tuned else request
+
+    def key(self, options: PlanOptions) -> str:
+        """Convolutions with the same key share a tuned choice."""
+        terms = {
+            "filter": "constant" if self.constant_filter else "input",
+            "tolerance": self.tolerance,
+            "algorithm": ",".join(sorted(set(self.algorithm))),
+            "gemm": self.gemm,
+            "workspace_limit": options.workspace_limit,
+            "constant_limit": options.constant_limit,
+        }
+        given = (f"{name}={value}" for name, value in terms.items() if value is not None)
+        return " ".join([problem_key(self.task.problem), *given])
 
     @property
     def offers(self) -> tuple[Offer, ...]:
@@ -68,13 +75,38 @@ class Request:
 
     def objection(self, offer: Offer) -> str | None:
         """Why an offer cannot be taken, however fast it is."""
+        objection = self._objection_whatever_the_engine(offer)
+        if objection is None and self.forces_engine and offer.engine is not self.gemm:
+            return "left out by gemm="
+        return objection
+
+    def objection_to(self, variant: Variant) -> str | None:
+        return self.objection(Offer(variant.name, variant, variant.error))
+
+    def _objection_whatever_the_engine(self, offer: Offer) -> str | None:
         if offer.error is None:
             return f"does not apply: {offer.refusal}"
         if not algorithms.selects(self.algorithm, offer.name):
             return "left out by algorithm="
+        if not self.may_use(offer.engine):
+            return f"only with gemm='{offer.engine}'"
         if SAFETY_FACTOR * offer.error > self.tolerance:
             return f"needs tolerance={_rounded_up(SAFETY_FACTOR * offer.error)}"
         return None
+
+    def may_use(self, engine: Engine | None) -> bool:
+        return engine is not Engine.SKCUDA or self.gemm is engine
+
+    @functools.cached_property
+    def forces_engine(self) -> bool:
+        """Whether some permitted variant has the engine that gemm= names."""
+        return self.gemm is not None and any(
+            offer.engine is self.gemm and self._objection_whatever_the_engine(offer) is None
+            for offer in self.offers
+        )
+
+    def has_room_for(self, option: Estimate) -> bool:
+        return self.budget is None or option.workspace_bytes <= self.budget
 
     @property
     def refusal(self) -> str | None:
@@ -107,45 +139,10 @@ class Choice:
     def tolerance(self) -> float:
         return self.request.tolerance
 
-    def candidates(self) -> list[Candidate]:
-        """The winner, then those that could have run, then the rest; each lot by time."""
-        ranked = sorted(self._candidates(), key=lambda pair: (pair[0], pair[1].seconds or 0.0))
-        return [candidate for _, candidate in ranked]
-
-    def _candidates(self) -> Iterator[tuple[int, Candidate]]:
-        request, name = self.request, self.operation.name
-        for offer in request.offers:
-            objection = request.objection(offer)
-            if offer.variant is None:
-                yield 3, Candidate(name, offer.name, False, None, None, None, None, str(objection))
-                continue
-            chosen = offer.name == self.variant
-            option = (
-                self.estimate
-                if chosen
-                else estimate(request.task, offer.variant, request.constant_filter, request.budget)
-            )
-            kept = option.kept_bytes if request.constant_filter else 0
-            reason = objection or self._verdict(option)
-            row = Candidate(
-                name, offer.name, chosen, option.seconds, offer.error, option.workspace_bytes, kept, reason
-            )
-            yield (0 if chosen else 2 if objection else 1), row
-
-    def _verdict(self, option: Estimate) -> str:
-        if option is self.estimate:
-            notes = ["the fastest that fits"]
-            if option.in_flight < option.variant.units:
-                notes.append("sliced for workspace_limit")
-            if self.request.constant_filter and not option.keeps_filters:
-                notes.append("filters transformed on each run for constant_limit")
-            return "; ".join(notes)
-        if self.request.budget is not None and option.workspace_bytes > self.request.budget:
-            return f"needs {format_bytes(option.workspace_bytes)}, more than workspace_limit leaves"
-        if option.seconds < self.estimate.seconds:
-            return "its filters do not fit constant_limit"
-        slowdown = option.seconds / self.estimate.seconds if self.estimate.seconds else 1.0
-        return f"slower: {slowdown:.2f} times the time"
+    @functools.cached_property
+    def tuned(self) -> TunedChoice | None:
+        """What tuning found, if this choice follows it."""
+        return self.request.tuned if self.estimate == tuned_option(self.request) else None
 
 
 def choose(conv: Convolution, request: Request) -> Choice:
@@ -160,7 +157,31 @@ def choose(conv: Convolution, request: Request) -> Choice:
         )
     if not options:
         raise InvalidValueError(f"{conv.kind} {conv.name!r}: {_why_nothing_fits(request)}")
-    return Choice(conv, request, min(options, key=request.cost))
+    return Choice(conv, request, tuned_option(request) or min(options, key=request.cost))
+
+
+def tuned_option(request: Request) -> Estimate | None:
+    """The tuned choice as it was timed, if it still exists and keeps the tolerance and the budget."""
+    tuned = request.tuned
+    if tuned is None or (tuned.keeps_filters and not request.constant_filter):
+        return None
+    variant = _find_variant(request.task, tuned.variant)
+    if variant is None or request.objection_to(variant) is not None:
+        return None
+    if tuned.in_flight is not None and not 0 < tuned.in_flight < variant.units:
+        return None
+    option = estimate_at(request.task, variant, tuned.keeps_filters, tuned.in_flight or variant.units)
+    return option if request.has_room_for(option) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _find_variant(task: Task, wanted: VariantId) -> Variant | None:
+    for offer in offers(task.problem, task.device):
+        if offer.variant is not None and (offer.name, offer.engine) == (wanted.name, wanted.engine):
+            for variant in itertools.chain([offer.variant], offer.variant.alternatives()):
+                if VariantId.of(variant) == wanted:
+                    return variant
+    return None
 
 
 def shrink_constants(choices: Sequence[Choice], saving: float) -> list[Choice]:
@@ -216,7 +237,10 @@ def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
 
 
 def _why_nothing_fits(request: Request) -> str:
-    errors = {offer.name: offer.error for offer in request.offers if offer.error is not None}
+    errors: dict[str, float] = {}
+    for offer in request.offers:
+        if offer.error is not None and request.may_use(offer.engine):
+            errors[offer.name] = min(offer.error, errors.get(offer.name, math.inf))
     if not errors:
         return "no solver applies: " + "; ".join(f"{offer.name} {offer.refusal}" for offer in request.offers)
     selected = [name for name in errors if algorithms.selects(request.algorithm, name)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from graphconv.activations import Epilogue
 from graphconv.devices import Device
+from graphconv.engines import Engine
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step, present
 from graphconv.problems import ConvProblem
@@ -42,6 +43,10 @@ class Offer:
     error: float | None = None
     refusal: str | None = None
 
+    @property
+    def engine(self) -> Engine | None:
+        return None if self.variant is None else self.variant.engine
+
 
 def step_seconds(step: Step, device: Device) -> float:
     return gpu_cost.step_seconds(step, device) if device.is_gpu else cpu_cost.step_seconds(step, device)
@@ -62,7 +67,7 @@ def offers(problem: ConvProblem, device: Device) -> tuple[Offer, ...]:
 
 def estimate(task: Task, variant: Variant, keeps_filters: bool, budget: int | None) -> Estimate:
     """The variant in the largest slices that fit in `budget` bytes, or else in its smallest."""
-    at = functools.partial(_estimate, task, variant, keeps_filters)
+    at = functools.partial(estimate_at, task, variant, keeps_filters)
     whole = at(variant.units)
     if budget is None or whole.workspace_bytes <= budget:
         return whole
@@ -72,7 +77,7 @@ def estimate(task: Task, variant: Variant, keeps_filters: bool, budget: int | No
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def _estimate(task: Task, variant: Variant, keeps_filters: bool, in_flight: int) -> Estimate:
+def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: int) -> Estimate:
     problem = task.problem
     x, w, y = Buffer("x", problem.x), Buffer("w", problem.w), Buffer("y", problem.y)
     residual = None if task.residual is None else Buffer("residual", task.residual)

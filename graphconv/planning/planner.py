@@ -25,6 +25,11 @@ def make_schedule(program: Program, device: Device, options: PlanOptions) -> Sch
     program = passes.separate_outputs(program)
     if options.fuse:
         program = passes.fuse_epilogues(program)
+    return schedule_operations(program, device, options)
+
+
+def schedule_operations(program: Program, device: Device, options: PlanOptions) -> Schedule:
+    """For a program that has been through the passes, such as a schedule's own."""
     schedule = _within_workspace_limit(program, device, options)
     verify(schedule)
     return schedule
@@ -54,7 +59,7 @@ def _within_constant_limit(
     """The fastest schedule whose convolutions each try to stay within `target` bytes of workspace."""
     known = constant_values(program)
     choices = []
-    for operation, activations in zip(program.operations, _live_activations(program, known), strict=True):
+    for operation, activations in zip(program.operations, live_activations(program, known), strict=True):
         if isinstance(operation, Convolution):
             budget = None if target is None else max(target - activations, 0)
             request = Request.of(
@@ -91,7 +96,7 @@ def _keep_tied_weights_once(choices: Sequence[Choice]) -> list[Choice]:
     return list(map(smaller, choices))
 
 
-def _live_activations(program: Program, known: set[Value]) -> list[int]:
+def live_activations(program: Program, known: set[Value]) -> list[int]:
     """The workspace that values between operations take while each operation runs."""
     elsewhere = known | {*program.inputs, *program.outputs.values()}
     ends = {

@@ -13,7 +13,7 @@ from graphconv.sizes import format_bytes
 
 if TYPE_CHECKING:
     from graphconv.checking import CheckRecord
-    from graphconv.planning.choice import Candidate
+    from graphconv.planning.explaining import Candidate
 
 _BUFFER_ROWS = 30
 _CANDIDATE_ROWS = 40

@@ -9,6 +9,7 @@ from graphconv.errors import DeviceError, InvalidTypeError, InvalidValueError
 from graphconv.planning.schedule import Schedule
 from graphconv.runtime.arguments import Signature
 from graphconv.runtime.executor import Executor
+from graphconv.runtime.rig import Rig
 from graphconv.sizes import whole_number
 
 _CUDA_MODULES = ("pycuda", "cuda.bindings", "cuda.core", "nvmath", "nvtx")
@@ -74,12 +75,26 @@ def find_gpu(index: int) -> Device:
     return device
 
 
-def make_executor(schedule: Schedule, signature: Signature, *, shares_workspace: bool) -> Executor:
-    if schedule.device.is_preset:
+def check_can_run(device: Device) -> None:
+    if device.is_preset:
         raise DeviceError(
-            f"this plan is for {schedule.device}, so it draws and explains only: "
+            f"this plan is for {device}, so it draws and explains only: "
             'to run, plan with device="cuda" or device="cpu"'
         )
+
+
+def make_rig(device: Device) -> Rig:
+    if device.is_gpu:
+        from graphconv.runtime.cuda.rig import CudaRig
+
+        return CudaRig(device)
+    from graphconv.runtime.cpu.rig import CpuRig
+
+    return CpuRig()
+
+
+def make_executor(schedule: Schedule, signature: Signature, *, shares_workspace: bool) -> Executor:
+    check_can_run(schedule.device)
     if schedule.device.is_gpu:
         from graphconv.runtime.cuda.executor import CudaExecutor
 

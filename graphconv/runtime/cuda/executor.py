@@ -101,8 +101,8 @@ class CudaExecutor(Executor):
         work = work_of(schedule.setup)
         self._launcher.load([*work, *self._work])
         scratch = Allocation(self._gpu, schedule.setup_scratch.size, "its weights as given", "free some")
-        addresses = _placed(schedule.persistent, self._persistent.address)
-        addresses |= _placed(schedule.setup_scratch, scratch.address)
+        addresses = placed(schedule.persistent, self._persistent.address)
+        addresses |= placed(schedule.setup_scratch, scratch.address)
         with self._gpu.lock, self._gpu:
             for buffer, constant in schedule.constants.items():
                 if buffer in addresses and buffer.size:
@@ -194,10 +194,10 @@ class CudaExecutor(Executor):
     def _addresses(self, arrays: Sequence[int], workspace: int) -> dict[Buffer, int]:
         return (
             {port.buffer: address for port, address in zip(self._ports, arrays, strict=True)}
-            | _placed(self._schedule.workspace, workspace)
-            | _placed(self._schedule.persistent, self._persistent.address)
+            | placed(self._schedule.workspace, workspace)
+            | placed(self._schedule.persistent, self._persistent.address)
         )
 
 
-def _placed(arena: Arena, base: int) -> dict[Buffer, int]:
+def placed(arena: Arena, base: int) -> dict[Buffer, int]:
     return {buffer: base + record.offset for buffer, record in arena.records.items()}

@@ -13,6 +13,9 @@ from graphconv.runtime.cuda.launcher import Launcher, Work
 from graphconv.runtime.cuda.recording import Recording
 
 _WARM_UP_RUNS = 3
+# Events and a graph's launch blur a time by microseconds, so a sample lasts this long where it can.
+_SAMPLE_SECONDS = 1e-3
+_MOST_LAUNCHES_IN_A_SAMPLE = 128
 
 
 class _Stopwatch:
@@ -22,6 +25,24 @@ class _Stopwatch:
     def lap_seconds(self) -> list[float]:
         checked(api.cuEventSynchronize(self.marks[-1]))
         return [1e-3 * checked(api.cuEventElapsedTime(*pair)) for pair in itertools.pairwise(self.marks)]
+
+
+class RepeatedRuns:
+    """Enough runs in one graph to time even a short kernel. Callers hold the GPU's lock, in its context."""
+
+    def __init__(self, launcher: Launcher, work: Sequence[Work], addresses: Mapping[Buffer, int]) -> None:
+        self._stream, self._stopwatch = launcher.gpu.stream.handle, _Stopwatch(launcher, 1)
+        self._runs, self._recording = 1, Recording(launcher, work, addresses)
+        wanted = int(_SAMPLE_SECONDS / max(self.seconds(), 1e-6))
+        if (runs := min(wanted, _MOST_LAUNCHES_IN_A_SAMPLE // len(work))) > 1:
+            self._runs, self._recording = runs, Recording(launcher, list(work) * runs, addresses)
+
+    def seconds(self) -> float:
+        """Of one run. The first replay warms the caches, and hides the host's time to queue the second."""
+        for mark in self._stopwatch.marks:
+            self._recording.replay(self._stream)
+            checked(api.cuEventRecord(mark, self._stream))
+        return self._stopwatch.lap_seconds()[0] / self._runs
 
 
 def time_runs(

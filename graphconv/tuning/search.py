@@ -1,0 +1,223 @@
+"""The search for one convolution's fastest candidate that keeps the tolerance on the data at hand."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from graphconv.planning.estimates import Estimate
+from graphconv.planning.tuned import Trial
+from graphconv.runtime.rig import Rig, Runner
+from graphconv.tuning.layers import Layer
+from graphconv.tuning.sampling import SampledReference
+
+_SAMPLES = 3
+# One sample is enough of a candidate that takes this many times the leader's time.
+_FAR_BEHIND = 1.5
+# The variants whose alternatives are tried, and how far behind the leader they may be.
+_BEST_FEW = 3
+_WITHIN_REACH = 1.3
+_FINALISTS = 4
+_FINAL_SECONDS = 0.6
+_FEWEST_ROUNDS, _MOST_ROUNDS = 4, 16
+# A challenger must take at most this share of a starter's time, in three rounds out of four.
+_CLEAR_LEAD = 0.995
+
+
+@dataclass(frozen=True)
+class Budget:
+    deadline: float  # on the clock of time.monotonic
+    trials: float
+
+
+class Search:
+    """`report` is told the share of the budget that is spent."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        rig: Rig,
+        sources: Sequence[NDArray[Any]],
+        report: Callable[[float], None] = lambda share: None,
+    ) -> None:
+        self._layer, self._rig, self._sources, self._report = layer, rig, sources, report
+        self._schedule = functools.cache(layer.schedule)
+        self._began = time.monotonic()
+        self._trial_seconds: list[float] = []
+        self._budget = Budget(math.inf, math.inf)
+        self.trials: dict[Estimate, Trial] = {}
+        self.first_failure: Exception | None = None
+
+    def accepts(self, option: Estimate) -> Trial:
+        """Measure one candidate's error and nothing else."""
+        self._load()
+        return self._checked(Trial(option), self._rig.mount(self._schedule(option)))
+
+    def run(self, budget: Budget, rejected: Collection[Trial] = ()) -> Trial | None:
+        """The winner, or None if no candidate keeps the tolerance. `rejected` failed on other data."""
+        layer, self._budget = self._layer, budget
+        self.trials = {trial.estimate: trial for trial in rejected}
+        guess = layer.starters[0]
+        self._compile_ahead(layer.starters)
+        # The guess's alternatives keep the cores busy while the last variants compile.
+        spare = layer.alternatives([guess])
+        self._compile_ahead([*layer.starters, *layer.variants(guess), *spare])
+        self._load()
+        for option in layer.starters:
+            self._try(option)
+        if not self._ranking():
+            # Whatever the budget: a plan that is out of tolerance is no use, however fast.
+            self._compile_ahead(safest := layer.most_accurate())
+            for option in safest:
+                if not self._ranking():
+                    self._try(option)
+        if not self._ranking():
+            return None
+
+        variants = layer.variants(self._ranking()[0].estimate)
+        self._compile_ahead([*variants, *spare])
+        self._try_each(variants, Budget((time.monotonic() + budget.deadline) / 2, budget.trials / 2))
+        while untried := self._untried([*layer.alternatives(self._best_few(variants)), *variants]):
+            self._compile_ahead(untried)
+            if not self._try_each(untried, budget):
+                break
+        self._rig.compile_ahead([])
+        return self._final()
+
+    def _load(self) -> None:
+        first, second = self._sources
+        self._rig.load(self._schedule(self._layer.starters[0]), {"first": first, "second": second})
+        self._reference = SampledReference(self._layer.request.task.problem, first, second)
+
+    def _untried(self, options: Sequence[Estimate]) -> list[Estimate]:
+        return [option for option in dict.fromkeys(options) if option not in self.trials]
+
+    def _compile_ahead(self, options: Sequence[Estimate]) -> None:
+        self._rig.compile_ahead([self._schedule(option) for option in self._untried(options)])
+
+    def _ranking(self) -> list[Trial]:
+        """Those known to keep the tolerance, the fastest first."""
+        passed = (trial for trial in self.trials.values() if trial.error is not None and not trial.fault)
+        return sorted(passed, key=_seconds)
+
+    def _best_few(self, variants: Sequence[Estimate]) -> list[Estimate]:
+        """Of the variants as their solvers offer them. One that failed to run may do with other settings."""
+        reach = _WITHIN_REACH * _seconds(self._ranking()[0])
+        offered = dict.fromkeys([self._layer.starters[0], *variants])
+        tried = [self.trials[option] for option in offered if option in self.trials]
+        near = sorted(
+            (trial for trial in tried if not trial.fault and _seconds(trial) <= reach), key=_seconds
+        )
+        failed = [trial for trial in tried if trial.seconds is None and trial.error is None]
+        return [trial.estimate for trial in [*near, *failed][:_BEST_FEW]]
+
+    def _try_each(self, options: Sequence[Estimate], budget: Budget) -> bool:
+        """In order, but for those that the compiler keeps waiting. Whether the budget was enough."""
+        waiting = self._untried(options)
+        while waiting:
+            allowance = budget.trials - len(self.trials)
+            left = min(budget.deadline, self._last_start()) - time.monotonic()
+            if allowance <= 0 or left <= 0:
+                return False
+            # Under a count, which candidates are tried must not depend on the compiler's luck.
+            next_up = waiting[: math.ceil(min(allowance, len(waiting)))]
+            ready = self._rig.first_ready([self._schedule(option) for option in next_up], left)
+            if ready is None:
+                return False
+            self._try(waiting.pop(ready))
+        return True
+
+    def _last_start(self) -> float:
+        """The moment after which one more trial and the final would overrun the deadline."""
+        rounds = _FEWEST_ROUNDS + 1
+        final = rounds * sum(2 * _seconds(trial) for trial in self._finalists())
+        usual = min(_FINAL_SECONDS, (self._budget.deadline - self._began) / 5)
+        # The first trial also pays for starting the libraries.
+        return self._budget.deadline - max(final, usual) - max(self._trial_seconds[1:][-3:], default=0.0)
+
+    def _try(self, option: Estimate) -> None:
+        if option in self.trials:
+            return
+        began, ranking = time.monotonic(), self._ranking()
+        try:
+            runner = self._rig.mount(self._schedule(option))
+            seconds = runner.seconds()
+            if not ranking or seconds < _FAR_BEHIND * _seconds(ranking[0]):
+                seconds = min(seconds, *(runner.seconds() for _ in range(_SAMPLES - 1)))
+            trial = Trial(option, seconds)
+            # Fetching a result costs more than timing it, so only a possible finalist's is checked.
+            is_near = not ranking or seconds < _WITHIN_REACH * _seconds(ranking[0])
+            is_placed = len(ranking) < _FINALISTS or seconds < _seconds(ranking[_FINALISTS - 1])
+            if option in self._layer.starters or (is_near and is_placed):
+                trial = self._checked(trial, runner)
+        except Exception as error:  # compilers, drivers and libraries each have their own types
+            trial = self._failed(option, error)
+        self.trials[option] = trial
+        now = time.monotonic()
+        self._trial_seconds.append(now - began)
+        time_share = (now - self._began) / max(self._budget.deadline - self._began, 1e-9)
+        self._report(min(max(time_share, len(self.trials) / self._budget.trials), 1.0))
+
+    def _checked(self, trial: Trial, runner: Runner) -> Trial:
+        error, tolerance = self._reference.error(runner.result()), self._layer.request.tolerance
+        fault = f"its error on the tuning data is {error:.1e}, over tolerance={tolerance:g}"
+        return replace(trial, error=error, fault=None if error <= tolerance else fault)
+
+    def _failed(self, option: Estimate, error: Exception) -> Trial:
+        # A traceback would keep the candidate's device memory alive.
+        self.first_failure = self.first_failure or error.with_traceback(None)
+        summary = str(error).partition("\n")[0] or type(error).__name__
+        return Trial(option, fault=f"failed to run: {summary}")
+
+    def _finalists(self) -> list[Trial]:
+        """The starters come first, in their order."""
+        ranking = self._ranking()
+        starters = [self.trials[option] for option in self._layer.starters if self.trials[option] in ranking]
+        near = [trial for trial in ranking if _seconds(trial) < _WITHIN_REACH * _seconds(ranking[0])]
+        return list(dict.fromkeys([*starters, *near[:_FINALISTS]]))
+
+    def _final(self) -> Trial | None:
+        """Time the finalists in turns, so that a clock that sags or a busy host slows them all alike."""
+        runners: dict[Estimate, Runner] = {}
+        samples: dict[Estimate, list[float]] = {}
+        finalists = [trial.estimate for trial in self._finalists()]
+        # After a failure even a lone finalist runs again, as the failure may have taken the device with it.
+        if len(finalists) < (1 if self.first_failure else 2):
+            return self.trials[finalists[0]] if finalists else None
+        end = min(time.monotonic() + _FINAL_SECONDS, self._budget.deadline)
+        for turn in range(_MOST_ROUNDS):
+            if turn >= _FEWEST_ROUNDS and time.monotonic() > end:
+                break
+            for option in finalists[:: -1 if turn % 2 else 1]:
+                try:
+                    if option not in runners:
+                        runners[option] = self._rig.mount(self._schedule(option))
+                    samples.setdefault(option, []).append(runners[option].seconds())
+                except Exception as error:
+                    self.trials[option] = self._failed(option, error)
+                    runners.clear()
+                    return self._final()
+        for option in finalists:
+            self.trials[option] = replace(self.trials[option], seconds=statistics.median(samples[option]))
+        return self.trials[self._winner(finalists, samples)]
+
+    def _winner(self, finalists: Sequence[Estimate], samples: dict[Estimate, list[float]]) -> Estimate:
+        def leads(challenger: Estimate, starter: Estimate) -> bool:
+            pairs = list(zip(samples[challenger], samples[starter], strict=True))
+            return 4 * sum(ours <= _CLEAR_LEAD * theirs for ours, theirs in pairs) >= 3 * len(pairs)
+
+        def median(option: Estimate) -> float:
+            return statistics.median(samples[option])
+
+        starters = [option for option in finalists if option in self._layer.starters]
+        holder = min(starters or finalists, key=median)
+        return min((option for option in finalists if leads(option, holder)), key=median, default=holder)
+
+
+def _seconds(trial: Trial) -> float:
+    return math.inf if trial.seconds is None else trial.seconds

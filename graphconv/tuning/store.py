@@ -1,0 +1,215 @@
+"""The tuning store: one JSON file, changed under a lock and published by rename."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphconv.devices import Device
+from graphconv.errors import warn
+from graphconv.planning.tuned import TunedChoice, VariantId
+from graphconv.sizes import format_bytes
+
+FORMAT = "graphconv tuning store"
+VERSION = 1
+
+_MOST_BYTES = 64 << 20
+_LOCK_SECONDS = 30
+_PACKAGE = Path(__file__).parents[1]
+_FIELDS: dict[str, tuple[type, ...]] = {
+    "device": (str,),
+    "kernels": (str,),
+    "convolution": (str,),
+    "variant": (str,),
+    "engine": (str, type(None)),
+    "settings": (dict,),
+    "in_flight": (int, type(None)),
+    "keeps_filters": (bool,),
+    "seconds": (float, int),
+}
+
+_Entry = dict[str, Any]
+
+# Counts this process's saves, so that plans cached before one can be told from those made after.
+saves = 0
+
+
+class _Damaged(Exception):
+    """Says what is wrong with the file."""
+
+
+class _NotOurs(Exception):
+    """The file is sound, and not this release's to change."""
+
+
+def load(path: Path | None, device: Device) -> Mapping[str, TunedChoice]:
+    """The choices for this model of device and these kernels, by `Request.key`. It never raises."""
+    if path is None:
+        return {}
+    try:
+        status = path.stat()
+    except OSError:
+        return {}
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _choices(path, stamp).get((device_model(device), kernel_version(device)), {})
+
+
+def save(path: Path | None, device: Device, key: str, choice: TunedChoice) -> None:
+    """A store that cannot be written costs a warning, and not the tuned plan."""
+    global saves
+    if path is None:
+        return
+    entry = {
+        "device": device_model(device),
+        "kernels": kernel_version(device),
+        "convolution": key,
+        "variant": choice.variant.name,
+        "engine": choice.variant.engine,
+        "settings": dict(choice.variant.settings),
+        "in_flight": choice.in_flight,
+        "keeps_filters": choice.keeps_filters,
+        "seconds": choice.seconds,
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(path):
+            others = [other for other in _read_or_set_aside(path) if _identity(other) != _identity(entry)]
+            _write(path, [*others, entry])
+        saves += 1
+    except (OSError, _NotOurs) as error:
+        warn(f"tune: nothing is saved in {path}: {_reason(error)}. Give tuning_store= another path")
+
+
+def device_model(device: Device) -> str:
+    if device.is_gpu:
+        return f"{device.name}, {device.processors} multiprocessors"
+    return f"{_cpu_model() or device.name}, {device.processors} threads"
+
+
+def kernel_version(device: Device) -> str:
+    return _digest("cuda_kernels/*.cu*" if device.is_gpu else "nodes/cpu/*.py")
+
+
+@functools.cache
+def _cpu_model() -> str | None:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    return None
+
+
+@functools.cache
+def _digest(pattern: str) -> str:
+    sources = (path.read_text("utf-8") for path in sorted(_PACKAGE.glob(pattern)))
+    return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=8)
+def _choices(path: Path, stamp: object) -> dict[tuple[str, str], dict[str, TunedChoice]]:
+    """Cached for each state of the file, so each of its warnings comes once."""
+    try:
+        try:
+            entries = _read(path)
+        except _Damaged as damage:
+            try:
+                with _lock(path):  # another process may have replaced it meanwhile
+                    entries = _read_or_set_aside(path)
+            except OSError as error:
+                raise _NotOurs(f"it is damaged ({damage}), and cannot be moved ({_reason(error)})") from None
+    except (OSError, _NotOurs) as error:
+        warn(f"the tuning store {path} is not used, and is left as it is: {_reason(error)}")
+        return {}
+    choices: dict[tuple[str, str], dict[str, TunedChoice]] = {}
+    for entry in entries:
+        variant = VariantId(entry["variant"], entry["engine"], tuple(sorted(entry["settings"].items())))
+        choices.setdefault((entry["device"], entry["kernels"]), {})[entry["convolution"]] = TunedChoice(
+            variant, entry["in_flight"], entry["keeps_filters"], float(entry["seconds"])
+        )
+    return choices
+
+
+def _identity(entry: _Entry) -> tuple[str, str, str]:
+    return entry["device"], entry["kernels"], entry["convolution"]
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _lock(path: Path) -> contextlib.AbstractContextManager[object]:
+    """The system releases it when its holder dies."""
+    import filelock
+
+    return filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS)
+
+
+def _read(path: Path) -> list[_Entry]:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise _NotOurs(
+                f"it is larger than any tuning store, which has at most {format_bytes(_MOST_BYTES)}"
+            )
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    if not content:  # as mktemp leaves it
+        return []
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise _Damaged(f"it is not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise _NotOurs("it holds JSON that is not a tuning store")
+    version, entries = document.get("version"), document.get("entries")
+    if type(version) is not int or version < 1:
+        raise _Damaged("it has no version")
+    if version > VERSION:
+        raise _NotOurs(
+            f"it has format version {version}, and this graphconv reads {VERSION}: upgrade graphconv"
+        )
+    if not isinstance(entries, list):
+        raise _Damaged("it has no list of entries")
+    for index, entry in enumerate(entries):
+        if not _is_sound(entry):
+            raise _Damaged(f"entry {index} is incomplete or has a wrong value")
+    return entries
+
+
+def _is_sound(entry: object) -> bool:
+    return (
+        isinstance(entry, dict)
+        and all(name in entry and type(entry[name]) in types for name, types in _FIELDS.items())
+        and all(type(value) is int for value in entry["settings"].values())
+        and 0 <= entry["seconds"] < 1e9
+    )
+
+
+def _read_or_set_aside(path: Path) -> list[_Entry]:
+    """The caller holds the lock."""
+    try:
+        return _read(path)
+    except _Damaged as damage:
+        names = (Path(f"{path}.damaged-{number}") for number in itertools.count(1))
+        aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+        warn(
+            f"the tuning store {path} is damaged ({damage}). It is now {aside}; tune again to fill a new one"
+        )
+        return []
+
+
+def _write(path: Path, entries: list[_Entry]) -> None:
+    """The caller holds the lock, so one name will do for the draft, and a killed writer's is reused."""
+    draft = Path(f"{path}.draft")
+    with open(draft, "w", encoding="utf-8") as file:
+        lines = ",\n".join(map(json.dumps, entries))
+        file.write(f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{lines}\n]}}\n')
+        file.flush()
+        os.fsync(file.fileno())
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(path, draft)
+    draft.replace(path)

@@ -1,0 +1,73 @@
+"""Tuning on the real devices."""
+
+import numpy as np
+import pytest
+
+import graphconv as gcv
+from graphconv.errors import TuningWarning
+from tests.harness import assert_matches_reference, conv_graph, normal, residual_tower, run_poisoned
+
+pytestmark = pytest.mark.filterwarnings("error::graphconv.errors.TuningWarning")
+
+FEW_KERNELS = ["winograd_4x4", "implicit_gemm"]
+X, W = normal((2, 32, 24, 24), channels_last=True), normal((32, 32, 3, 3), scale=0.06)
+
+
+def timed(plan):
+    return [row for row in plan.explain() if row.measured_seconds is not None]
+
+
+def identity(row):
+    return row.variant, row.engine, row.settings
+
+
+def test_a_tuned_plan_is_right_and_its_choice_is_remembered(device):
+    graph = conv_graph(X, W, normal((32,)), padding=1, activation="relu")
+    plan = gcv.plan(graph, device=device, algorithm=FEW_KERNELS)
+    tuned = plan.tune({"x": X}, trials=4)
+    assert timed(plan) == []
+    assert 2 <= len(timed(tuned)) <= 4
+    assert all(1e-6 < row.measured_seconds < 1 for row in timed(tuned))
+    assert identity(plan.explain()[0]) in map(identity, timed(tuned))
+    assert_matches_reference(graph, run_poisoned(tuned, {"x": X}, device), {"x": X}, 1e-5)
+
+    again = gcv.plan(graph, device=device, algorithm=FEW_KERNELS).explain()[0]
+    assert identity(again) == identity(tuned.explain()[0])
+    assert again.reason == "from the tuning store"
+
+
+def test_a_tower_is_tuned_within_its_workspace_limit(device):
+    graph, x = residual_tower(shape=X.shape), {"x": X}
+    limit = 2 * X.nbytes + (200 << 10)
+    plan = gcv.plan(graph, device=device, algorithm="winograd_4x4", workspace_limit=limit)
+    tuned = plan.tune(x, trials=3)
+    winners = [row for row in tuned.explain() if row.chosen]
+    assert len(winners) == 4
+    assert all(row.reason.startswith("tuned") and "sliced" in row.reason for row in winners)
+    assert tuned.workspace_bytes <= limit
+    assert_matches_reference(graph, run_poisoned(tuned, x, device), x, 2e-5)
+
+
+def test_a_variant_that_spreads_the_users_nan_is_given_up(device):
+    x = X.copy(order="K")
+    x[1, 3, 9, 9] = np.nan
+    plan = gcv.plan(conv_graph(x, W, padding=1), device=device, algorithm="winograd_4x4")
+    with pytest.warns(TuningWarning, match="'conv1' is left untuned: no variant keeps tolerance=1e-05"):
+        assert timed(plan.tune({"x": x}, trials=1)) == []
+
+    plan = gcv.plan(conv_graph(x, W, padding=1), device=device, algorithm=FEW_KERNELS)
+    if plan.check({"x": x})[0].ok:
+        tuned = plan.tune({"x": x}, trials=4)
+    else:
+        with pytest.warns(TuningWarning, match=r"takes implicit_gemm\w+ instead of winograd_4x4"):
+            tuned = plan.tune({"x": x}, trials=4)
+    assert tuned.check({"x": x})[0].ok
+
+
+def test_a_weight_gradient_is_tuned_on_two_inputs(device):
+    graph, inputs = gcv.Graph(), {"x": X, "dy": normal(X.shape, seed=1, channels_last=True)}
+    x, dy = (graph.input(name, X.shape, channels_last=True) for name in inputs)
+    graph.output("dw", graph.conv_backward_weights(x, dy, W.shape, padding=1))
+    tuned = gcv.plan(graph, device=device, algorithm="implicit_gemm").tune(inputs, trials=2)
+    assert timed(tuned)[0].chosen
+    assert_matches_reference(graph, run_poisoned(tuned, inputs, device), inputs, 1e-5)
