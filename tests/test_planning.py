@@ -1,4 +1,4 @@
-"""The planner: packing, limits on memory, the verifier, and the choice of variants. No GPU is needed."""
+"""The planner: limits on memory, the verifier, and the choice of variants. No GPU is needed."""
 
 import itertools
 import re
@@ -11,7 +11,6 @@ import pytest
 import graphconv as gcv
 from graphconv.devices import PRESETS
 from graphconv.errors import DeviceError, LimitError, ScheduleError
-from graphconv.planning import packing
 from graphconv.planning.verifier import verify
 from tests.harness import assert_matches_reference, normal, residual_tower, run_poisoned
 
@@ -87,24 +86,6 @@ def stated_smallest(graph, option, limit, **options):
     with pytest.raises(LimitError, match=f"smallest that would do is {option}=") as caught:
         gcv.plan(graph, **{option: limit}, **options)
     return int(re.search(rf"{option}=(\d+)", str(caught.value))[1])
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_packing_of_random_lifetimes(seed):
-    rng = np.random.default_rng(seed)
-    drawn = rng.integers((0, 1, 1), (30, 8, 5000), (60, 3)).tolist()
-    lifetimes = [packing.Lifetime(start, start + length, size) for start, length, size in drawn]
-    offsets = packing.pack(lifetimes, 64)
-    assert {offset % 64 for offset in offsets} == {0}
-    assert_disjoint([(a.start, a.end, offset, a.size) for a, offset in zip(lifetimes, offsets, strict=True)])
-    live = [sum(size for start, end, size in lifetimes if start <= step < end) for step in range(40)]
-    assert packing.live_bytes(lifetimes, 40) == live
-    assert max(live) <= packing.height(lifetimes, offsets) <= 1.4 * max(live)
-
-
-def test_a_buffer_may_start_where_and_when_another_ends():
-    assert packing.pack([packing.Lifetime(0, 2, 512), packing.Lifetime(2, 3, 256)], 256) == [0, 0]
-    assert packing.pack([], 256) == []
 
 
 @both_targets

@@ -10,9 +10,10 @@ from graphconv.nodes.base import ALIGNMENT
 from graphconv.operations import Convolution, Program, Value
 from graphconv.planning import packing, passes
 from graphconv.planning.choice import Choice, Request, choose, shrink_constants
-from graphconv.planning.dag import build_dag, order_steps
+from graphconv.planning.dag import build_dag
 from graphconv.planning.lowering import constant_values, lower
 from graphconv.planning.options import PlanOptions
+from graphconv.planning.ordering import order_steps
 from graphconv.planning.schedule import Arena, Schedule, buffer_lives
 from graphconv.planning.verifier import verify
 from graphconv.sizes import format_bytes, round_up
@@ -114,7 +115,7 @@ def live_activations(program: Program, known: set[Value]) -> list[int]:
 
 def assemble(program: Program, device: Device, choices: Sequence[Choice]) -> Schedule:
     lowered = lower(program, {choice.operation: choice for choice in choices}, device)
-    setup, steps = order_steps(lowered.setup), order_steps(lowered.steps)
+    setup, steps = lowered.setup, order_steps(lowered.steps, lowered.outputs.values())
     lives, setup_lives = buffer_lives(steps), buffer_lives(setup)
     external = {*lowered.inputs.values(), *lowered.outputs.values()}
     kept = [buffer for buffer in lives if buffer in lowered.constants or buffer in setup_lives]

@@ -45,7 +45,7 @@ class Arena:
     @classmethod
     def packed(cls, lives: Mapping[Buffer, tuple[int, int]]) -> Arena:
         lifetimes = [packing.Lifetime(*life, buffer.size) for buffer, life in lives.items()]
-        offsets = packing.pack(lifetimes, ALIGNMENT)
+        offsets = packing.pack_lifetimes(lifetimes, ALIGNMENT)
         records = {
             buffer: _record(buffer, offset, *lives[buffer])
             for buffer, offset in zip(lives, offsets, strict=True)

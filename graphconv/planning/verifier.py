@@ -1,6 +1,7 @@
 """An independent check of a schedule. It replays the steps, and trusts no lifetime the planner recorded."""
 
 import bisect
+import collections
 from collections.abc import Iterable, Sequence
 
 from graphconv.errors import ScheduleError
@@ -97,9 +98,10 @@ def _check_dag(schedule: Schedule) -> None:
     for source, target in schedule.dag.edges:
         if position[source] >= position[target]:
             raise ScheduleError(f"{target} runs before {source}, which it depends on")
-    writers: dict[Buffer, str] = {}
+    writers: dict[Buffer, list[str]] = collections.defaultdict(list)
     for node in nodes:
         for buffer in node.reads:
-            if buffer in writers and not schedule.dag.has_edge(writers[buffer], node.name):
+            if not all(schedule.dag.has_edge(writer, node.name) for writer in writers[buffer]):
                 raise ScheduleError(f"the DAG has no edge for {buffer.name}, which {node.name} reads")
-        writers |= dict.fromkeys(node.writes, node.name)
+        for buffer in node.writes:
+            writers[buffer].append(node.name)
