@@ -20,7 +20,6 @@ from tests.harness import assert_within, conv_graph, normal, problem_error, run_
 
 X, W = (3, 40, 17, 19), (48, 20, 3, 3)
 GEOMETRY = {"padding": 1, "groups": 2}
-CUBLASLT, SKCUDA = GemmEngine(Engine.CUBLASLT), GemmEngine(Engine.SKCUDA)
 
 
 @contextlib.contextmanager
@@ -65,13 +64,13 @@ def test_a_variant_is_offered_for_each_engine_that_applies():
         return {variant.engine for variant in variants(device, name)}
 
     assert engines("cpu", "winograd_2x2_fp32") == {Engine.BLAS}
-    assert engines("a100", "winograd_2x2_fp32") == {Engine.CUBLASLT}
+    assert engines("a100", "winograd_2x2_fp32") == {Engine.CUBLASLT, Engine.SKCUDA}
     assert engines("a100", "winograd_2x2_split") == {Engine.CUBLASLT}
     assert [gemm.engine for gemm in gemms(plan("a100"))] == [Engine.CUBLASLT]
 
 
 def test_only_cublaslt_has_settings():
-    cublaslt, skcuda = variants("a100", "winograd_2x2_fp32")[0], SKCUDA
+    cublaslt, skcuda = variants("a100", "winograd_2x2_fp32")
     assert [v.settings["heuristic"] for v in (cublaslt, *cublaslt.alternatives())] == [0, 1, 2, 3, 4]
     assert {(v.name, v.engine) for v in cublaslt.alternatives()} == {(cublaslt.name, Engine.CUBLASLT)}
     assert (skcuda.settings, list(skcuda.alternatives())) == ({}, [])
@@ -80,8 +79,7 @@ def test_only_cublaslt_has_settings():
 
 
 def test_the_pointer_table_lies_in_the_workspace_and_is_filled_on_each_run():
-    with only(SKCUDA):
-        schedule = plan("a100")._schedule
+    schedule = plan("a100", gemm="skcuda")._schedule
     (step,) = (step for step in schedule.steps if len(step.nodes) > 1)
     assert [node.kind for node in step.nodes] == ["pointer_table", "gemm"]
     assert step.nodes[1].pointer_table in schedule.workspace.records
@@ -93,12 +91,11 @@ def test_a_missing_scikit_cuda_names_the_extra(monkeypatch):
         ScikitCuda(stream=0)
 
 
-@pytest.fixture(params=[CUBLASLT, SKCUDA], ids=lambda engine: engine.engine.value)
+@pytest.fixture(params=[Engine.CUBLASLT, Engine.SKCUDA], ids=str)
 def engine(request):
-    if request.param is SKCUDA and not importlib.util.find_spec("skcuda"):
+    if request.param is Engine.SKCUDA and not importlib.util.find_spec("skcuda"):
         pytest.skip("needs the skcuda extra")
-    with only(request.param):
-        yield request.param
+    return request.param
 
 
 @pytest.mark.gpu
@@ -109,16 +106,16 @@ def engine(request):
 def test_an_engine_is_as_exact_as_fp32(engine, direction, limit):
     error, chosen = problem_error(
         direction, X, W, "float32", "cuda", channels_last=True, geometry=GEOMETRY,
-        algorithm="winograd_2x2_fp32", workspace_limit=limit,
+        algorithm="winograd_2x2_fp32", workspace_limit=limit, gemm=engine,
     )  # fmt: skip
-    assert chosen.estimate.variant.engine is engine.engine
+    assert chosen.estimate.variant.engine is engine
     assert (chosen.estimate.in_flight < chosen.estimate.variant.units) == (limit is not None)
     assert_within(error, 2e-6)  # TF32 would be a hundred times further off
 
 
 @pytest.mark.gpu
 def test_an_engine_follows_a_workspace_that_moves(engine):
-    moved, inputs = plan("cuda"), {"x": normal(X)}
+    moved, inputs = plan("cuda", gemm=engine), {"x": normal(X)}
     np.testing.assert_array_equal(moved.run(inputs)["y"], run_poisoned(moved, inputs, "cuda")["y"])
 
 
@@ -126,7 +123,7 @@ def test_an_engine_follows_a_workspace_that_moves(engine):
 def test_an_engine_takes_more_matrices_than_a_grid_axis_counts(engine):
     error, _ = problem_error(
         "forward", (1, 4200, 4, 4), (4200, 1, 3, 3), "float32", "cuda", channels_last=True,
-        geometry={"padding": 1, "groups": 4200}, algorithm="winograd_2x2_fp32",
+        geometry={"padding": 1, "groups": 4200}, algorithm="winograd_2x2_fp32", gemm=engine,
     )  # fmt: skip
     assert_within(error, 2e-6)
 

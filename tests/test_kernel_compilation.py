@@ -1,6 +1,5 @@
 """NVRTC compiles every kernel, and its disk cache survives damage and company. No GPU is needed."""
 
-import contextlib
 import functools
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from graphconv.nodes.launches import Kernel, KernelLaunch
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
-from tests.test_gemm_engines import SKCUDA, only
 
 PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
 
@@ -81,8 +79,9 @@ GRAPHS = {
 
 @functools.cache
 def nodes_of(graph, preset):
-    with only(SKCUDA) if graph is GRAPHS["skcuda"] else contextlib.nullcontext():
-        schedule = gcv.plan(graph, device=preset)._schedule
+    schedule = gcv.plan(
+        graph, device=preset, gemm="skcuda" if graph is GRAPHS["skcuda"] else "auto"
+    )._schedule
     return [(node, next(step.spans())) for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
 
 

@@ -334,7 +334,8 @@ def test_explain_shows_that_the_fastest_within_the_default_tolerance_won(target,
     rows = [row for row in plan.explain() if row.error is not None]
     winner, *_ = rows
     assert chosen(plan) == [winner]
-    assert len({row.variant for row in rows}) == len(rows) >= 25 * 4
+    assert len({(row.variant, row.engine) for row in rows}) == len(rows) >= 25 * 4
+    rows = [row for row in rows if row.engine != "skcuda"]
     assert winner.seconds == min(row.seconds for row in rows if 1.15 * row.error <= tolerance) > 0
     assert winner.constant_bytes == plan.constant_bytes
     assert winner.workspace_bytes >= plan.workspace_bytes

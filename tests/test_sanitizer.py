@@ -14,7 +14,6 @@ from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
 from graphconv.runtime.executor import random_array
 from tests.harness import conv_graph, normal
-from tests.test_gemm_engines import SKCUDA, only
 
 # The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
 CASES = [
@@ -45,8 +44,7 @@ def plans(device):
         yield gcv.plan(graph, device=device, algorithm=algorithm)
     if device != "cuda" or HAS_SKCUDA:
         graph = conv_graph(normal((2, 12, 9, 11)), normal((12, 12, 3, 3)))
-        with only(SKCUDA):
-            yield gcv.plan(graph, device=device, algorithm="winograd_2x2_fp32")
+        yield gcv.plan(graph, device=device, algorithm="winograd_2x2_fp32", gemm="skcuda")
 
 
 def test_the_workload_reaches_every_kernel_file():

@@ -44,3 +44,5 @@ def engines_for(operands: DType, device: Device) -> Iterator[GemmEngine]:
         yield GemmEngine(Engine.BLAS)
         return
     yield GemmEngine(Engine.CUBLASLT)
+    if operands is DType.FLOAT32:
+        yield GemmEngine(Engine.SKCUDA)
