@@ -22,7 +22,21 @@ struct Epilogue {
       return 0.0f;
   }
 
-  // N neighbouring elements. Float sums hold their bias already.
+  template <int N> Pack<Result, N> residuals_at(int64 offset) const {
+    return HAS_RESIDUAL ? Pack<Result, N>::load(residual + offset) : Pack<Result, N>{};
+  }
+
+  // N neighbouring elements, from sums that hold their bias already.
+  template <int N> Pack<Result, N> finished(const float (&sums)[N], const Pack<Result, N>& residuals) const {
+    float values[N];
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) {
+      const float value = activate<AFTER_BIAS>(sums[lane], after_bias);
+      values[lane] = activate<AFTER_RESIDUAL>(HAS_RESIDUAL ? value + residuals[lane] : value, after_residual);
+    }
+    return Pack<Result, N>::rounded(values);
+  }
+
   template <int N> void store(const Sum (&sums)[N], int64 offset, int64 residual_offset) const {
     if constexpr (IS_INTEGER) {
       struct alignas(N * sizeof(Result)) {
@@ -33,14 +47,7 @@ struct Epilogue {
         values.at[lane] = IS_SAME<Result, int8> ? max(-128, min(int(sums[lane]), 127)) : int(sums[lane]);
       *reinterpret_cast<decltype(values)*>(result + offset) = values;
     } else {
-      const auto residuals = HAS_RESIDUAL ? Pack<Result, N>::load(residual + residual_offset) : Pack<Result, N>{};
-      float values[N];
-#pragma unroll
-      for (int lane = 0; lane < N; ++lane) {
-        const float value = activate<AFTER_BIAS>(sums[lane], after_bias);
-        values[lane] = activate<AFTER_RESIDUAL>(HAS_RESIDUAL ? value + residuals[lane] : value, after_residual);
-      }
-      Pack<Result, N>::rounded(values).store(result + offset);
+      finished(sums, residuals_at<N>(residual_offset)).store(result + offset);
     }
   }
 };

@@ -33,6 +33,8 @@ struct Point {
     for (int axis = 2; axis >= FIRST_AXIS; --axis) at[axis] = extents[axis].take(sample);
   }
 
+  Point(unsigned sample, int d, int h, int w) : sample(sample), at{d, h, w} {}
+
   int64 offset(const TensorStrides& strides) const {
     int64 sum = sample * strides.outer;
 #pragma unroll

@@ -189,7 +189,7 @@ inline void transform_lanes(const Pack<T, LANES> (&tile)[SOURCE], float scale, f
   }
 }
 
-// Store a transformed tile in V or U. In the split domain part LOW of three takes the low halves.
+// Store a transformed tile in V or U. In the split domain part LOW takes the low halves.
 template <int LOW, class Operand>
 inline void store_operand(Operand* address, const DomainLayout& layout, const float (&values)[LANES][TARGET]) {
 #pragma unroll
@@ -203,7 +203,7 @@ inline void store_operand(Operand* address, const DomainLayout& layout, const fl
       for (int lane = 0; lane < LANES; ++lane) lanes[lane] -= high[lane];
       const auto low = Pack<Operand, LANES>::rounded(lanes);
 #pragma unroll
-      for (int part = 0; part < 3; ++part) (part == LOW ? low : high).store(address + part * layout.part_stride);
+      for (int part = 0; part < PARTS; ++part) (part == LOW ? low : high).store(address + part * layout.part_stride);
     } else {
       high.store(address);
     }

@@ -15,6 +15,7 @@ struct Arguments {
   DomainLayout layout;
   TileGrid grid;
   ActivationParameters after_bias, after_residual;
+  unsigned tiles_per_sample, exponents_per_sample;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/winograd_output.py");
 
@@ -40,12 +41,13 @@ inline void transform_from_m(const Arguments& args, const Place& place, float (&
   for (int position = 0; position < SOURCE; ++position, address += args.layout.position_stride)
     tile[position] = Pack<Product, LANES>::load(address);
 
+  const int scale_row = SCALED_BY_SAMPLE ? place.row / args.tiles_per_sample * args.exponents_per_sample : place.row;
   int exponents[LANES] = {};
   float biases[LANES] = {};
 #pragma unroll
   for (int lane = 0; lane < LANES; ++lane) {
     if constexpr (SCALED)
-      exponents[lane] = RANGE_BITS - args.tile_exponents[place.row] - args.channel_exponents[place.column + lane];
+      exponents[lane] = RANGE_BITS - args.tile_exponents[scale_row] - args.channel_exponents[place.column + lane];
     if constexpr (HAS_BIAS) biases[lane] = load_value(args.bias + max(args.layout.channel_of(place.column + lane), 0));
   }
 

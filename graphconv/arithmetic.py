@@ -21,3 +21,9 @@ def tensor_core_errors(terms: float, device: Device) -> tuple[float, float]:
     if device.compute_capability < (9, 0):
         terms *= 2
     return _NOISE_PER_ROOT_OF_TERMS * math.sqrt(terms), _DRIFT_PER_TERM * terms
+
+
+def promoted_errors(terms: int, run: int, device: Device) -> tuple[float, float]:
+    """The same where the tensor cores' sums move to ordinary registers after each `run` of terms."""
+    noise, drift = tensor_core_errors(min(run, terms), device)
+    return math.hypot(noise, SUM_ERROR * math.sqrt(terms / run)), drift

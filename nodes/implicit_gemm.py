@@ -103,7 +103,7 @@ class _Arguments(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ImplicitGemm(Node):
+class ImplicitGemmNode(Node):
     """The operands are x and w, dy and w with its channel axes swapped, or x and dy. The node is one unit."""
 
     kind = "implicit_gemm"
@@ -113,7 +113,6 @@ class ImplicitGemm(Node):
     right: Operand
     split_operands: bool
     writer: ResultWriter
-    config: GemmConfig
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -138,6 +137,13 @@ class ImplicitGemm(Node):
     @property
     def uses_tensor_cores(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImplicitGemm(ImplicitGemmNode):
+    """With `mma.sync`, on any supported GPU."""
+
+    config: GemmConfig
 
     def cuda_launch(self, span: Span) -> Launch:
         problem, config, shape = self.problem, self.config, GemmShape.of(self.problem)

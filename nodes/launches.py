@@ -3,12 +3,13 @@
 import ctypes
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from graphconv.activations import Activation
 from graphconv.dtypes import DType
 from graphconv.engines import Engine
 from graphconv.nodes.base import Buffer
+from graphconv.nodes.tensor_maps import TensorMap
 from graphconv.tensors import TensorSpec
 from graphconv.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
@@ -39,6 +40,7 @@ class KernelLaunch:
     arguments: ctypes.Structure
     pointers: Mapping[str, Buffer]
     shared_bytes: int = 0  # dynamic shared memory; the same for all launches of one kernel
+    tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)  # filled in like the pointers
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def kernel_launch(
         blocks,
         block,
         arguments,
-        {field: buffer for field, buffer in pointers.items() if buffer is not None},
+        {path: buffer for path, buffer in pointers.items() if buffer is not None},
         shared_bytes,
     )
 

@@ -64,11 +64,11 @@ class WinogradFilter(WinogradStage):
 
     def cuda_launch(self, span: Span) -> Launch:
         w, pieces = self.w.spec, self.tiling.pieces
-        layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.domain.parts, pieces=pieces)
+        layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.parts, pieces=pieces)
         constants = {
             **self.common_constants(layout, pieces),
             "Source": w.dtype,
-            "Operand": self.domain.operand_dtype,
+            "Operand": self.u.spec.dtype,
             "LANES": _LANES,
             "THREAD_LIMIT": _THREAD_LIMIT,
         }

@@ -115,7 +115,7 @@ class WinogradInput(WinogradStage):
             "SCANNED": self.sample_peaks is not None,
             "MOST_PEAKS": MOST_PARTS,
             "CHUNKED": self.chunk_rows > 0,
-            "LOW_PART": 0 if self.role == "input" else 1,
+            "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
         arguments = _Arguments(
@@ -146,7 +146,7 @@ class WinogradInput(WinogradStage):
     def _layout(self) -> DomainLayout:
         channels = self.x.spec.shape[1] // self.v.spec.shape[1]
         if not self.chunk_rows:
-            return DomainLayout.of(self.v, channels=channels, parts=self.domain.parts, pieces=self.pieces)
+            return DomainLayout.of(self.v, channels=channels, parts=self.parts, pieces=self.pieces)
         layout = DomainLayout.of(self.v, channels=channels, pieces=self.pieces)
         layout.part_stride = self.chunk_rows * layout.row_stride
         return layout

@@ -33,6 +33,8 @@ class _Arguments(ctypes.Structure):
         ("grid", TileGrid),
         ("after_bias", ActivationParameters),
         ("after_residual", ActivationParameters),
+        ("tiles_per_sample", ctypes.c_uint32),
+        ("exponents_per_sample", ctypes.c_uint32),
     )
 
 
@@ -49,6 +51,7 @@ class WinogradOutput(WinogradStage):
     bias: Buffer | None
     residual: Buffer | None
     epilogue: Epilogue
+    exponents_per_sample: int = 0  # where V has other tiles than M; a sample's exponents are then all equal
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -96,6 +99,7 @@ class WinogradOutput(WinogradStage):
             "HAS_RESIDUAL": self.residual is not None,
             "AFTER_BIAS": self.epilogue.after_bias,
             "AFTER_RESIDUAL": self.epilogue.after_residual,
+            "SCALED_BY_SAMPLE": self.exponents_per_sample > 0,
             "LANES": lanes,
             "BLOCK_TILES": block[1],
         }
@@ -106,6 +110,8 @@ class WinogradOutput(WinogradStage):
             grid=TileGrid.of(self.tiling, span, over_input=False),
             after_bias=ActivationParameters.of(self.epilogue.after_bias),
             after_residual=ActivationParameters.of(self.epilogue.after_residual),
+            tiles_per_sample=self.tiling.tiles // self.tiling.batch,
+            exponents_per_sample=self.exponents_per_sample,
         )
         pointers = {
             "m": self.m,

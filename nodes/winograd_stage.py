@@ -83,6 +83,11 @@ class TileGrid(ctypes.Structure):
 class WinogradStage(Node):
     tiling: Tiling
     domain: Domain
+    halves_once: bool = False
+
+    @property
+    def parts(self) -> int:
+        return self.domain.halves if self.halves_once else self.domain.parts
 
     def common_constants(self, layout: DomainLayout, pieces: int = 1) -> Constants:
         return {
@@ -92,6 +97,7 @@ class WinogradStage(Node):
             "PIECED": pieces > 1,
             "SCALED": self.domain.is_scaled,
             "SPLIT": self.domain is Domain.SPLIT,
+            "PARTS": self.parts,
             **RANGE_CONSTANTS,
         }
 

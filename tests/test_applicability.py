@@ -10,7 +10,7 @@ from graphconv.problems import Direction
 from graphconv.runtime.discovery import resolve_device
 from graphconv.solvers import SOLVERS
 
-LETTERS = {"winograd": "W", "implicit_gemm": "I", "direct": "D"}
+LETTERS = {"winograd": "W", "winograd_fused": "F", "implicit_gemm": "I", "direct": "D"}
 SUPPORTED_GPUS = ("a100", "l4", "rtx4090", "h100", "h200")
 
 X, W = (2, 64, 32, 32), (64, 64, 3, 3)
@@ -37,6 +37,10 @@ TABLE = {
     "empty batch": ((0, 64, 32, 32), W, {},                         "WID WID D",   "WID WID D"),
 }  # fmt: skip
 
+# On Hopper, fused Winograd applies to these problems' y and dx too.
+HOPPERS = ("h100", "h200")
+FUSED = {"3x3", "float16", "bfloat16", "wide border", "grouped", "1-D", "3-D"}
+
 
 def graph_of(name, direction):
     x, w, keys, *_ = TABLE[name]
@@ -62,6 +66,8 @@ def test_which_solvers_apply(name):
 
     *_, on_cpu, on_gpu = TABLE[name]
     expected = {"cpu": on_cpu} | dict.fromkeys(SUPPORTED_GPUS, on_gpu)
+    if name in FUSED:
+        expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", "WF", 2))
     found = {device: " ".join(applying(direction, device) for direction in Direction) for device in expected}
     assert found == expected
 

@@ -133,7 +133,7 @@ def test_every_configuration(monkeypatch, tile, name, direction):
     promotes = name == "fp32" and tile.sums_per_thread <= 64
     config = dataclasses.replace(tile, splits=3, stages_per_promotion=4 * promotes)
     assert config.fault(PRESETS["l4"], terms_apart=False) is None
-    monkeypatch.setattr(implicit_gemm_gpu, "default_config", lambda *_: config)
+    monkeypatch.setattr(implicit_gemm_gpu, "ranked_configs", lambda *_: [config])
     # A shape of its own, since the planner remembers each problem's variants.
     x_shape = (2, 40, 21 + CONFIGS.index(tile), 19)
     error, choice = problem_error(

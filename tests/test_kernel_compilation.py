@@ -69,6 +69,9 @@ GRAPHS = {
     "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
     "implicit gemm gradients": gradients("implicit_gemm_split", "float32", NCHW, stride=2),
     "implicit gemm int8": gradients("implicit_gemm", "int8", NHWC, groups=2),
+    "fused winograd": convolution(
+        ["winograd_fused", "direct"], "float16", NHWC, shape=(8, 64, 32, 32), tail="relu"
+    ),
     "direct": convolution("direct", "float16", NHWC, groups=16, tail="relu"),
     "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
     "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
@@ -166,7 +169,7 @@ def test_the_cache_is_keyed_on_source_architecture_and_toolchain(kernel, compila
     assert compiler.compile_kernel(kernels_of(GRAPHS["add"])[0], (8, 0)) != cubin
     monkeypatch.setattr(compiler, "_toolchain_digest", lambda: "a later release")
     compiler.compile_kernel(kernel, (8, 0))
-    assert compilations == ["sm_80", "sm_90", "sm_80", "sm_80"]
+    assert compilations == ["sm_80", "sm_90a", "sm_80", "sm_80"]
 
 
 def test_the_toolchain_digest_covers_headers(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """Implicit GEMM on a GPU: any convolution as one tensor-core GEMM, with no im2col buffer."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 
 from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.engines import Engine
 from graphconv.nodes import geometry
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
@@ -18,6 +19,7 @@ from graphconv.sizes import ceil_div
 from graphconv.solvers import gpu_cost
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.gemm_operands import FORMS, OperandForm, packed_spec, prepare_operand
+from graphconv.solvers.implicit_gemm_hopper import hopper_variants
 from graphconv.solvers.rearranging import swapped_filters
 from graphconv.solvers.split_reduction import split_writer
 
@@ -33,6 +35,7 @@ _TILES = (
 _STAGES_PER_PROMOTION = 4
 # A block's sum is kept this short for accuracy's sake, whatever the time or the workspace.
 _MOST_TERMS_PER_SPLIT = 1 << 16
+_WORTH_TIMING = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,19 @@ class ImplicitGemmVariant(Variant):
 
     @property
     def name(self) -> str:
-        return f"implicit_gemm_{self.form}"
+        return f"implicit_gemm_{self.form}_mma"
+
+    @property
+    def engine(self) -> Engine:
+        return Engine.OWN
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return asdict(self.config)
+
+    def alternatives(self) -> Iterator[Variant]:
+        configs = ranked_configs(self.problem, self.device, self.form)[:_WORTH_TIMING]
+        return (replace(self, config=config) for config in configs if config != self.config)
 
     @property
     def error(self) -> float:
@@ -127,13 +142,14 @@ class GpuImplicitGemm(Solver):
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         for form in FORMS[problem.sources[0].dtype]:
-            yield ImplicitGemmVariant(problem, device, form, default_config(problem, device, form))
+            yield ImplicitGemmVariant(problem, device, form, ranked_configs(problem, device, form)[0])
+        yield from hopper_variants(problem, device)
 
 
-def default_config(problem: ConvProblem, device: Device, form: OperandForm) -> GemmConfig:
-    """The valid configuration that the cost model expects to be the fastest."""
+def ranked_configs(problem: ConvProblem, device: Device, form: OperandForm) -> list[GemmConfig]:
+    """The valid configurations, from the one that the cost model expects to be the fastest."""
     shape, split_operands = GemmShape.of(problem), form is OperandForm.SPLIT
-    return min(
+    return sorted(
         _configs(problem, device, form),
         key=lambda config: (
             gpu_cost.implicit_gemm_seconds(shape, config, device, split_operands=split_operands)

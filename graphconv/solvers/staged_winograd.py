@@ -10,11 +10,10 @@ from graphconv.dtypes import DType
 from graphconv.engines import Engine
 from graphconv.nodes.base import Step
 from graphconv.problems import ConvProblem, Direction
-from graphconv.solvers import winograd_cpu, winograd_gpu, winograd_weights
+from graphconv.solvers import winograd_cpu, winograd_gpu, winograd_hopper, winograd_weights
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
+from graphconv.solvers.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.gemm_engines import GemmEngine, engines_for
-from graphconv.solvers.rearranging import swapped_filters
-from graphconv.tensors import TensorSpec
 from graphconv.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.error_model import predicted_error, predicted_weight_error, with_spread
@@ -45,11 +44,7 @@ class WinogradVariant(Variant):
 
     @property
     def name(self) -> str:
-        axes = self.tiling.axes
-        tile = "x".join(str(axis.transform.outputs) for axis in axes)
-        # A tile of 1 already says that each tap is a piece.
-        is_cut = any(axis.pieces > 1 and axis.transform.outputs > 1 for axis in axes)
-        return f"winograd_{tile}_{self.domain}{'_pieces' if is_cut else ''}"
+        return self.tiling.variant_name(self.domain)
 
 
 class Forward(WinogradVariant):
@@ -73,17 +68,6 @@ class Forward(WinogradVariant):
         return winograd_cpu.arrange(site, self.tiling, self.domain, self.device, in_flight)
 
 
-class DataGradient(Forward):
-    """`problem` is the forward convolution of dy that gives dx."""
-
-    def lower(self, site: Site, in_flight: int) -> list[Step]:
-        if self.tiling.tiles == 0:
-            return []
-        filters, swap = swapped_filters(site, self.device, mirrored=True, channels_last=self.device.is_gpu)
-        forward = replace(site, problem=self.problem, x=site.y, w=filters, y=site.x)
-        return [swap, *super().lower(forward, in_flight)]
-
-
 class WeightGradient(WinogradVariant):
     """The tile is that of dy. The work is not sliced."""
 
@@ -101,13 +85,6 @@ class WeightGradient(WinogradVariant):
         return winograd_weights.arrange(site, self.tiling, self.domain, self.gemm, self.device)
 
 
-_KINDS: dict[Direction, type[Forward | WeightGradient]] = {
-    Direction.FORWARD: Forward,
-    Direction.BACKWARD_DATA: DataGradient,
-    Direction.BACKWARD_WEIGHTS: WeightGradient,
-}
-
-
 class StagedWinograd(Solver):
     name = "winograd"
 
@@ -122,35 +99,24 @@ class StagedWinograd(Solver):
             return "has no tiles to sum over in an empty batch"
         if not candidate_tilings(problem):
             return f"would cut a filter of {problem.filter_shape} into more than {MOST_PIECES} pieces an axis"
-        if not _tilings(_tiled_problem(problem)):
+        if not _tilings(as_forward(problem)):
             return (
                 f"takes at most {_INDEX_LIMIT:,} tiles, and as many elements along an axis: split the input"
             )
         return None
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        tiled = _tiled_problem(problem)
-        kind = _KINDS[problem.direction]
-        domains = winograd_weights.domains(device) if kind is WeightGradient else tuple(Domain)
-        for tiling, domain in itertools.product(_tilings(tiled), domains):
-            for gemm in engines_for(domain.operand_dtype, device):
-                yield kind(tiled, device, tiling, domain, gemm)
-
-
-def _tiled_problem(problem: ConvProblem) -> ConvProblem:
-    """A data gradient convolves dy with mirrored filters. Where the padding exceeds them, it crops dy."""
-    if problem.direction is not Direction.BACKWARD_DATA:
-        return problem
-    padding = tuple(
-        ((taps - 1) * step - before, (taps - 1) * step - after)
-        for taps, step, (before, after) in zip(
-            problem.filter_shape, problem.dilation, problem.padding, strict=True
+        tiled = as_forward(problem)
+        of_weights = problem.direction is Direction.BACKWARD_WEIGHTS
+        kind, domains = (
+            (WeightGradient, winograd_weights.domains(device)) if of_weights else (Forward, tuple(Domain))
         )
-    )
-    w = TensorSpec.dense(
-        (problem.x.shape[1], problem.group_out_channels, *problem.filter_shape), problem.w.dtype
-    )
-    return replace(problem, x=problem.y, w=w, y=problem.x, padding=padding, direction=Direction.FORWARD)
+        for tiling, domain in itertools.product(_tilings(tiled), domains):
+            engines = engines_for(domain.operand_dtype, device)
+            found: list[Variant] = [kind(tiled, device, tiling, domain, gemm) for gemm in engines]
+            if not of_weights:
+                found += winograd_hopper.hopper_variants(tiled, device, tiling, domain)
+            yield from (in_direction_of(problem, device, variant) for variant in found)
 
 
 def _tilings(problem: ConvProblem) -> list[Tiling]:

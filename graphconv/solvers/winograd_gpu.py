@@ -1,13 +1,13 @@
 """Staged Winograd on a GPU: one launch a stage, or a loop over slices of tiles when memory is short."""
 
 from graphconv.devices import Device
-from graphconv.nodes.base import Step
+from graphconv.nodes.base import Node, Step
 from graphconv.nodes.range_scan import parts_per_sample
 from graphconv.sizes import ceil_div
 from graphconv.solvers.base import Site
 from graphconv.solvers.gemm_engines import GemmEngine
 from graphconv.solvers.rearranging import with_dense_samples
-from graphconv.solvers.winograd_nodes import build_nodes
+from graphconv.solvers.winograd_nodes import WinogradNodes, build_nodes
 from graphconv.winograd.domains import Domain
 from graphconv.winograd.tiling import Tiling
 
@@ -21,8 +21,23 @@ _SMALLEST_SLICE = 16
 def arrange(
     site: Site, tiling: Tiling, domain: Domain, engine: GemmEngine, device: Device, in_flight: int
 ) -> list[Step]:
+    steps, nodes = gpu_nodes(site, tiling, domain, device, in_flight)
+    return steps + stage_steps(nodes, engine.nodes(site, nodes.gemm))
+
+
+def gpu_nodes(
+    site: Site,
+    tiling: Tiling,
+    domain: Domain,
+    device: Device,
+    in_flight: int,
+    *,
+    channel_multiple: int = CHANNEL_MULTIPLE,
+    halves_once: bool = False,
+    folds: bool = False,
+) -> tuple[list[Step], WinogradNodes]:
+    """The steps that come before the three stages, and all the nodes."""
     slices = ceil_div(tiling.tiles, max(in_flight, _SMALLEST_SLICE))
-    rows = ceil_div(tiling.tiles, slices)
     # A tile finds its own scale only if one block sees all of it.
     scans = domain.is_scaled and (tiling.pieces > 1 or not site.problem.x.channels_last)
     site, steps = with_dense_samples(site, device) if scans else (site, [])
@@ -30,13 +45,18 @@ def arrange(
         site,
         tiling,
         domain,
-        rows=rows,
-        channel_multiple=CHANNEL_MULTIPLE,
+        rows=ceil_div(tiling.tiles, slices),
+        channel_multiple=channel_multiple,
         scan_parts=parts_per_sample(site.problem.x, device.processors) if scans else 0,
+        halves_once=halves_once,
+        folds=folds,
     )
-    steps += [Step.whole(node) for node in (nodes.filter, nodes.scan) if node is not None]
-    gemm = engine.nodes(site, nodes.gemm)
-    if slices > 1:
-        return [*steps, Step((nodes.input, *gemm, nodes.output), rows)]
+    return steps + [Step.whole(node) for node in (nodes.filter, nodes.scan) if node is not None], nodes
+
+
+def stage_steps(nodes: WinogradNodes, gemm: tuple[Node, ...]) -> list[Step]:
+    rows = nodes.gemm.m.spec.shape[2]
+    if rows < nodes.gemm.rows:
+        return [Step((nodes.input, *gemm, nodes.output), rows)]
     # Apart, the stages let y take the place of x or V.
-    return [*steps, Step.whole(nodes.input), Step(gemm, rows), Step.whole(nodes.output)]
+    return [Step.whole(nodes.input), Step(gemm, rows), Step.whole(nodes.output)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from graphconv.dtypes import DType
+from graphconv.nodes.base import Buffer
 from graphconv.nodes.batched_gemm import BatchedGemm
 from graphconv.nodes.range_scan import RangeScan
 from graphconv.nodes.winograd_filter import WinogradFilter
@@ -35,26 +36,32 @@ def build_nodes(
     scan_parts: int = 0,
     tile_order: Shape | None = None,
     filter_order: Shape | None = None,
+    halves_once: bool = False,
+    folds: bool = False,
 ) -> WinogradNodes:
     """V and M hold `rows` tiles, `copies` times over. With `scan_parts`, scales are per sample.
 
-    `tile_order` is the memory order of V's and M's axes, and `filter_order` that of U's.
+    `tile_order` is the memory order of V's and M's axes, and `filter_order` that of U's. If the GEMM
+    `folds` the first axis into its sum, V holds all of x's planes, each once.
     """
     problem, name = site.problem, site.operation
     stack = (tiling.positions, problem.groups)
-    depth = domain.parts * tiling.pieces * round_up(problem.group_in_channels, channel_multiple)
-    columns = round_up(problem.group_out_channels, channel_multiple)
-
-    v = site.new_buffer(
-        "V", TensorSpec.dense((*stack, rows, depth), domain.operand_dtype, tile_order), copies
+    piece_depth = (domain.halves if halves_once else domain.parts) * round_up(
+        problem.group_in_channels, channel_multiple
     )
+    depth, columns = tiling.pieces * piece_depth, round_up(problem.group_out_channels, channel_multiple)
+    x_tiling = tiling.without_first_taps if folds else tiling
+    v_rows = x_tiling.tiles if folds else rows
+
+    v_shape = (*stack, v_rows, x_tiling.pieces * piece_depth)
+    v = site.new_buffer("V", TensorSpec.dense(v_shape, domain.operand_dtype, tile_order), copies)
     u = site.new_buffer("U", TensorSpec.dense((*stack, columns, depth), domain.operand_dtype, filter_order))
     m = site.new_buffer(
         "M", TensorSpec.dense((*stack, rows, columns), domain.product_dtype, tile_order), copies
     )
     tile_exponents = channel_exponents = peaks = None
     if domain.is_scaled:
-        tile_exponents = site.new_buffer("V_scales", TensorSpec.dense((rows,), DType.INT32), copies)
+        tile_exponents = site.new_buffer("V_scales", TensorSpec.dense((v_rows,), DType.INT32), copies)
         channel_exponents = site.new_buffer(
             "U_scales", TensorSpec.dense((problem.groups * columns,), DType.INT32)
         )
@@ -64,12 +71,19 @@ def build_nodes(
     return WinogradNodes(
         scan=None if peaks is None else RangeScan(operation=name, x=site.x, peaks=peaks),
         filter=WinogradFilter(
-            operation=name, tiling=tiling, domain=domain, w=site.w, u=u, channel_exponents=channel_exponents
-        ),
-        input=WinogradInput(
             operation=name,
             tiling=tiling,
             domain=domain,
+            halves_once=halves_once,
+            w=_first_taps_reversed(site.w) if folds else site.w,
+            u=u,
+            channel_exponents=channel_exponents,
+        ),
+        input=WinogradInput(
+            operation=name,
+            tiling=x_tiling,
+            domain=domain,
+            halves_once=halves_once,
             x=site.x,
             v=v,
             tile_exponents=tile_exponents,
@@ -83,9 +97,16 @@ def build_nodes(
             m=m,
             y=site.y,
             tile_exponents=tile_exponents,
+            exponents_per_sample=v_rows // tiling.batch if folds else 0,
             channel_exponents=channel_exponents,
             bias=site.bias,
             residual=site.residual,
             epilogue=site.epilogue,
         ),
     )
+
+
+def _first_taps_reversed(w: Buffer) -> Buffer:
+    """Pieces count from the filter's end, and a fold's taps from its start."""
+    outer, channel, first, *rest = w.spec.strides
+    return w.view(w.spec.shape, (outer, channel, -first, *rest), first=(w.spec.shape[2] - 1) * first)

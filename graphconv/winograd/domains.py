@@ -26,6 +26,7 @@ class Domain(StrEnum):
     FP32 = "fp32"
     # Each value is hi + lo in fp16. A row of V is [lo, hi, hi] and a row of U is [hi, lo, hi], so one
     # GEMM sums three products, the small ones first, while the accumulator can still hold their bits.
+    # Our own GEMM forms the three products itself, from rows of [hi, lo].
     SPLIT = "split"
     FP16_M32 = "fp16_m32"
     FP16_M16 = "fp16_m16"
@@ -41,6 +42,10 @@ class Domain(StrEnum):
     @property
     def parts(self) -> int:
         return 3 if self is Domain.SPLIT else 1
+
+    @property
+    def halves(self) -> int:
+        return 2 if self is Domain.SPLIT else 1
 
     @property
     def is_scaled(self) -> bool:

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from graphconv.accuracy import SAFETY_FACTOR
-from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, tensor_core_errors
+from graphconv.arithmetic import SPLIT_ERROR, SUM_ERROR, promoted_errors, tensor_core_errors
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
 from graphconv.problems import ConvProblem
@@ -29,10 +29,14 @@ _BLAS_SMALL_PRODUCT = 10**6
 _SPREAD = 6
 
 
-def predicted_error(tiling: Tiling, domain: Domain, channels: int, result: DType, device: Device) -> float:
-    """Of y or dx. The GEMM sums over `channels` for each piece of the filter."""
+def predicted_error(
+    tiling: Tiling, domain: Domain, channels: int, result: DType, device: Device, run: int | None = None
+) -> float:
+    """Of y or dx. The GEMM sums over `channels` for each piece of the filter, `run` terms at a time."""
     terms = channels * tiling.pieces
     noise, drift = _accumulation_error(domain, terms if device.is_gpu else min(terms, _BLAS_BLOCK), device)
+    if run:
+        noise, drift = promoted_errors(terms, run, device)
     return _total_error(math.prod(map(axis_gain, tiling.axes)), domain, noise, drift, result)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div
@@ -98,6 +98,20 @@ class Tiling:
         return tuple(
             math.prod(axes[faster].pieces for faster in order[: order.index(index)]) for index in range(3)
         )
+
+    @property
+    def without_first_taps(self) -> "Tiling":
+        """Each plane of x once, for a GEMM that itself sums over the taps of the first axis."""
+        planes = self.axes[0].input_size
+        return replace(
+            self, axes=(replace(_UNIT_AXIS, input_size=planes, output_size=planes), *self.axes[1:])
+        )
+
+    def variant_name(self, domain: str) -> str:
+        tile = "x".join(str(axis.transform.outputs) for axis in self.axes)
+        # A tile of 1 already says that each tap is a piece.
+        is_cut = any(axis.pieces > 1 and axis.transform.outputs > 1 for axis in self.axes)
+        return f"winograd_{tile}_{domain}{'_pieces' if is_cut else ''}"
 
     @property
     def tile_outputs(self) -> int:

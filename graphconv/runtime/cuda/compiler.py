@@ -15,6 +15,7 @@ from cuda.core import Program, ProgramOptions
 
 from graphconv import cuda_kernels
 from graphconv.errors import DeviceError
+from graphconv.nodes.hopper_config import HOPPER
 from graphconv.nodes.launches import Kernel
 
 KERNEL_FOLDER = Path(cuda_kernels.__file__).parent
@@ -49,7 +50,8 @@ def compile_kernels(kernels: Iterable[Kernel], capability: tuple[int, int]) -> d
 
 
 def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    architecture = "sm_{}{}".format(*capability)
+    # wgmma belongs to Hopper alone, and so to the target that no later GPU runs.
+    architecture = "sm_{}{}".format(*capability) + ("a" if capability == HOPPER else "")
     source = source_of(kernel)
     key = hashlib.sha256(repr((source, architecture, _OPTIONS, _toolchain_digest())).encode()).hexdigest()
     path = cache_folder() / f"{kernel.name}-{architecture}-{key[:32]}.bin"

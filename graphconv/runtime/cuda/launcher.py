@@ -1,6 +1,5 @@
 """Launching the nodes' work on a GPU's own stream: kernels by PyCUDA, and GEMMs by a library."""
 
-import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +9,7 @@ import pycuda.driver as cuda
 from graphconv.engines import Engine
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.launches import GemmLaunch, Kernel, KernelLaunch, Launch
-from graphconv.runtime.cuda.binding import bound_arguments
+from graphconv.runtime.cuda.binding import bound_arguments, parameter_image
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.cublaslt import CublasLt
 from graphconv.runtime.cuda.driver import Gpu, beside_captures
@@ -70,7 +69,8 @@ class Launcher:
             for kernel in cubins.keys() - self._functions.keys():
                 function = cuda.module_from_buffer(cubins[kernel]).get_function(kernel.name)
                 function.set_attribute(_SHARED_MEMORY_LIMIT, launches[kernel].shared_bytes)
-                self._functions[kernel] = function.prepare([f"{ctypes.sizeof(launches[kernel].arguments)}s"])
+                image = parameter_image(launches[kernel], launches[kernel].arguments)
+                self._functions[kernel] = function.prepare([f"{len(image)}s"])
         self._prepare_gemms(launch for _, launch in work if isinstance(launch, GemmLaunch))
 
     def _prepare_gemms(self, gemms: Iterable[GemmLaunch]) -> None:
@@ -89,7 +89,7 @@ class Launcher:
                     (launch.blocks, 1),
                     (*launch.block, 1),
                     self.gpu.stream,
-                    bytes(bound_arguments(launch, addresses)),
+                    parameter_image(launch, bound_arguments(launch, addresses)),
                     shared_size=launch.shared_bytes,
                 )
             else:

@@ -7,9 +7,9 @@ from typing import Any
 from cuda.bindings import driver as api
 
 from graphconv.nodes.base import Buffer
-from graphconv.nodes.launches import KernelLaunch, pointer_field
+from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.arrays import DEFAULT_STREAM
-from graphconv.runtime.cuda.binding import bound_arguments
+from graphconv.runtime.cuda.binding import Setter, bound_arguments, setters
 from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
 from graphconv.runtime.cuda.launcher import Launcher, Work
 
@@ -20,11 +20,13 @@ _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SE
 class _MovableKernel:
     """A kernel node that points at arrays whose addresses change from run to run."""
 
-    def __init__(self, node: Any, arguments: ctypes.Structure, pointers: list[tuple[str, int, int]]) -> None:
-        """Each pointer is a field of the arguments, the slot of its array, and its offset in that array."""
+    def __init__(
+        self, node: Any, arguments: ctypes.Structure, pointers: list[tuple[Setter, int, int]]
+    ) -> None:
+        """Each pointer is its setter, the slot of its array, and its offset in that array."""
         self.node = node
         self._arguments = arguments  # kept alive, as the parameters below hold only its address
-        self._pointers = [(*pointer_field(arguments, path), slot, offset) for path, slot, offset in pointers]
+        self._pointers = pointers
         self._argument_list = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         self.parameters = checked(api.cuGraphKernelNodeGetParams(node))
         self.parameters.extra = 0
@@ -33,9 +35,9 @@ class _MovableKernel:
     def point_at(self, addresses: Sequence[int], previous: Sequence[int]) -> bool:
         """Whether the kernel's arguments changed."""
         moved = False
-        for holder, field, slot, offset in self._pointers:
+        for point, slot, offset in self._pointers:
             if addresses[slot] != previous[slot]:
-                setattr(holder, field, addresses[slot] + offset)
+                point(addresses[slot] + offset)
                 moved = True
         return moved
 
@@ -67,16 +69,7 @@ class Recording:
                     checked(api.cuEventRecordWithFlags(marks[index], stream, _INTO_THE_GRAPH))
                 launcher.enqueue(item, addresses)
                 if isinstance(item.launch, KernelLaunch):
-                    fields = [
-                        (field, slots[buffer.storage], buffer.offset)
-                        for field, buffer in item.launch.pointers.items()
-                        if buffer.storage in slots
-                    ]
-                    if fields:
-                        _, (node,) = _capture_frontier(stream)
-                        self._kernels.append(
-                            _MovableKernel(node, bound_arguments(item.launch, addresses), fields)
-                        )
+                    self._note_moving_pointers(item.launch, addresses, slots, stream)
             if marks:
                 checked(api.cuEventRecordWithFlags(marks[-1], stream, _INTO_THE_GRAPH))
         finally:
@@ -100,6 +93,20 @@ class Recording:
         graph, frontier = _capture_frontier(stream)
         child = checked(api.cuGraphAddChildGraphNode(graph, frontier, len(frontier), self._graph))
         checked(api.cuStreamUpdateCaptureDependencies(stream, [child], None, 1, _REPLACE_DEPENDENCIES))
+
+    def _note_moving_pointers(
+        self, launch: KernelLaunch, addresses: Mapping[Buffer, int], slots: Mapping[Buffer, int], stream: Any
+    ) -> None:
+        """Of the launch that was captured last."""
+        arguments = bound_arguments(launch, addresses)
+        pointers = [
+            (setter, slots[buffer.storage], buffer.offset)
+            for buffer, setter in setters(launch, arguments)
+            if buffer.storage in slots
+        ]
+        if pointers:
+            _, (node,) = _capture_frontier(stream)
+            self._kernels.append(_MovableKernel(node, arguments, pointers))
 
     def _move(self, addresses: Sequence[int]) -> None:
         # Should this be cut short, the next replay sets every pointer.

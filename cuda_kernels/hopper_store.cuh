@@ -1,0 +1,101 @@
+// A warpgroup's sums, straight from the registers to the result. The struct mirrors nodes/hopper_launch.py.
+#pragma once
+#include "epilogue.cuh"
+#include "hopper_pipeline.cuh"
+
+struct Destination {
+  Epilogue epilogue;
+  const int* sample_exponents;
+  const int* channel_exponents;
+  TensorStrides strides, residual_strides;
+  float factor;
+};
+
+// One of the two rows that a thread has sums of.
+struct Row {
+  int64 offset = NOWHERE, residual_offset = 0;
+  int exponent = 0;
+
+  Row() = default;
+
+  Row(const Destination& destination, const Point& point)
+      : offset(point.offset(destination.strides)),
+        residual_offset(HAS_RESIDUAL ? point.offset(destination.residual_strides) : 0),
+        exponent(SCALED_SAMPLES ? __ldg(destination.sample_exponents + point.sample) : 0) {}
+};
+
+// Of a warpgroup's 64 rows, the first of this thread's.
+inline int own_first_row() { return threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4; }
+
+// A sum times 2^-(both exponents), in two steps, as that power may lie outside float's range when the result does not.
+inline float unscaled(float sum, int sample_exponent, int channel_exponent) {
+  const auto power = [](int first, int second) { return __int_as_float(((127 - first) << 23) - (second << 23)); };
+  if constexpr (SCALED_SAMPLES)
+    return sum * power(sample_exponent >> 1, channel_exponent >> 1) *
+           power((sample_exponent + 1) >> 1, (channel_exponent + 1) >> 1);
+  else
+    return SCALED_CHANNELS ? sum * power(0, channel_exponent) : sum;
+}
+
+// A thread's sums, as packs of LANES neighbouring columns.
+constexpr int PACKS = BLOCK_COLUMNS / 4 / LANES;
+
+inline int pack_column(int pack) {
+  return LANES == 1 ? pack / 2 * 8 + lane_index() % 4 * 2 + pack % 2 : (4 * pack + lane_index() % 4) * LANES;
+}
+
+inline float sum_of(const Sums& sums, int row, int pack, int lane) {
+  const int index = pack * LANES + lane;
+  return sums[index / 2 * 4 + 2 * row + index % 2];
+}
+
+// What a pack needs from memory.
+struct PackInputs {
+  Pack<Bias, LANES> biases = {};
+  Pack<float32, LANES> exponent_bits = {};
+  Pack<Result, LANES> residuals[2] = {};
+
+  void load(const Destination& destination, const Row (&rows)[2], int channel) {
+    if constexpr (HAS_BIAS) biases = Pack<Bias, LANES>::load(destination.epilogue.bias + channel);
+    if constexpr (SCALED_CHANNELS)
+      exponent_bits =
+          Pack<float32, LANES>::load(reinterpret_cast<const float*>(destination.channel_exponents) + channel);
+    const int64 offset = channel * (LANES > 1 ? 1 : destination.residual_strides.channel);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      if (rows[row].offset != NOWHERE)
+        residuals[row] = destination.epilogue.residuals_at<LANES>(rows[row].residual_offset + offset);
+  }
+};
+
+// `columns` of the block's columns exist, and the first is the result's `first_channel`.
+inline void store_sums(const Destination& destination, const Sums& sums, const Row (&rows)[2], int first_channel,
+                       int columns) {
+  // Loads cannot pass the stores before them, so they go in batches, each of which waits once.
+  constexpr int BATCH = 32 / LANES / (sizeof(Result) / 2);
+#pragma unroll
+  for (int first = 0; first < PACKS; first += BATCH) {
+    PackInputs inputs[BATCH];
+#pragma unroll
+    for (int pack = first; pack < min(first + BATCH, PACKS); ++pack)
+      if (pack_column(pack) < columns) inputs[pack - first].load(destination, rows, first_channel + pack_column(pack));
+#pragma unroll
+    for (int pack = first; pack < min(first + BATCH, PACKS); ++pack) {
+      const PackInputs& input = inputs[pack - first];
+      const int64 offset = (first_channel + pack_column(pack)) * (LANES > 1 ? 1 : destination.strides.channel);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        float values[LANES];
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) {
+          values[lane] = unscaled(sum_of(sums, row, pack, lane), rows[row].exponent, input.exponent_bits.words[lane]);
+          if constexpr (HAS_FACTOR) values[lane] *= destination.factor;
+          if constexpr (HAS_BIAS) values[lane] += input.biases[lane];
+        }
+        const auto results = destination.epilogue.finished(values, input.residuals[row]);
+        if (pack_column(pack) < columns & rows[row].offset != NOWHERE)
+          results.store(destination.epilogue.result + rows[row].offset + offset);
+      }
+    }
+  }
+}

@@ -1,0 +1,113 @@
+"""The tiles that the Hopper kernels could take for a problem, from the likeliest on."""
+
+import functools
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Generic, TypeVar
+
+from graphconv.devices import Device
+from graphconv.engines import Engine
+from graphconv.nodes.fused_grid import FusedGrid, upright
+from graphconv.nodes.hopper_config import BLOCK_COLUMNS, STAGE_TERMS, FusedTile, GemmTile, Tile
+from graphconv.nodes.hopper_gemm import StackShape
+from graphconv.problems import ConvProblem
+from graphconv.sizes import ceil_div, round_up
+from graphconv.solvers import hopper_cost
+from graphconv.solvers.base import Variant
+
+_CLUSTERS = (1, 2)
+_BLOCK_ROWS = (128, 256)
+_BLOCK_WIDTHS = 3
+_WORTH_TIMING = 10
+
+AnyTile = TypeVar("AnyTile", bound=Tile)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledVariant(Variant, Generic[AnyTile]):
+    """A variant on a Hopper kernel. Most are never lowered, so tiles are ranked only when one is needed."""
+
+    rank: int = 0
+
+    @property
+    @abstractmethod
+    def tiles(self) -> Sequence[AnyTile]: ...
+
+    @property
+    def tile(self) -> AnyTile:
+        return self.tiles[self.rank]
+
+    @property
+    def engine(self) -> Engine:
+        return Engine.OWN
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return asdict(self.tile)
+
+    def alternatives(self) -> Iterator[Variant]:
+        ranks = range(min(len(self.tiles), _WORTH_TIMING))
+        return (replace(self, rank=rank) for rank in ranks if rank != self.rank)
+
+
+def stage_terms(tap_terms: int, *, ends_in_zeros: bool) -> list[int]:
+    """A stage may reach past a tap's terms only where the tensor ends there, and the copies bring zeros."""
+    allowed = [terms for terms in STAGE_TERMS if ends_in_zeros or tap_terms % terms == 0]
+    return [terms for terms in allowed if terms < 2 * tap_terms or terms == min(allowed)][:2]
+
+
+def _block_columns(columns: int) -> list[int]:
+    """Those that waste little, and no more than twice as narrow as will serve."""
+    least = round_up(columns, BLOCK_COLUMNS[0])
+    return [
+        width
+        for width in BLOCK_COLUMNS
+        if round_up(columns, width) <= 1.25 * least and width >= min(least, 64)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def gemm_tiles(
+    shape: StackShape, result_bytes: int, device: Device, *, ends_in_zeros: bool
+) -> list[GemmTile]:
+    terms = stage_terms(shape.tap_terms, ends_in_zeros=ends_in_zeros)
+    tiles = itertools.starmap(
+        GemmTile, itertools.product(_block_columns(shape.columns), terms, _CLUSTERS, _BLOCK_ROWS)
+    )
+    return sorted(
+        (tile for tile in tiles if tile.is_valid(shape.halves)),
+        key=lambda tile: hopper_cost.gemm_seconds(shape, tile, result_bytes, device),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
+    """By width: the few that need the fewest blocks, with an eye to the banks and the patch's size."""
+    columns = upright(problem.y.shape[2:], 1)[2]
+    even_cuts = (ceil_div(columns, blocks) for blocks in range(1, 9))
+    widths = {1, 2, 4, 8, 16, 32, 64, *(round_up(width, step) for width in even_cuts for step in (1, 2))}
+    grids = (
+        FusedGrid.of(problem, width) for width in sorted(widths) if width <= min(columns + 3, FusedTile.TILES)
+    )
+    ranked = sorted(
+        filter(None, grids),
+        key=lambda grid: grid.blocks * (1 + 0.15 * grid.conflicted_share + grid.patch_lines / 4000),
+    )
+    return {grid.width: grid for grid in ranked[:_BLOCK_WIDTHS]}
+
+
+@functools.lru_cache(maxsize=256)
+def fused_tiles(problem: ConvProblem, tap_terms: int, device: Device) -> list[FusedTile]:
+    grids = fused_grids(problem)
+    terms = stage_terms(
+        max(tap_terms, 32) if problem.groups == 1 else tap_terms, ends_in_zeros=problem.groups == 1
+    )
+    tiles = itertools.starmap(
+        FusedTile, itertools.product(_block_columns(problem.group_out_channels), terms, _CLUSTERS, grids)
+    )
+    return sorted(
+        (tile for tile in tiles if tile.is_valid),
+        key=lambda tile: hopper_cost.fused_seconds(problem, grids[tile.block_width], tile, device),
+    )

@@ -1,0 +1,91 @@
+"""Implicit GEMM with Hopper's wgmma, for the forward pass and for the data gradient at stride 1."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphconv.arithmetic import SPLIT_ERROR, promoted_errors, tensor_core_errors
+from graphconv.devices import Device
+from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.nodes.base import Step
+from graphconv.nodes.hopper_config import STAGE_TERMS, GemmTile, not_hopper
+from graphconv.nodes.hopper_gemm import StackShape
+from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm, gather_of, stack_shape
+from graphconv.problems import ConvProblem, Direction
+from graphconv.solvers.base import Site, Variant
+from graphconv.solvers.data_gradient import as_forward, in_direction_of
+from graphconv.solvers.gemm_operands import FORMS, OperandForm, prepare_operand
+from graphconv.solvers.hopper_tiles import TiledVariant, gemm_tiles, stage_terms
+from graphconv.solvers.split_reduction import split_writer
+
+
+@dataclass(frozen=True)
+class HopperVariant(TiledVariant[GemmTile]):
+    problem: ConvProblem
+    device: Device
+    form: OperandForm
+
+    @property
+    def name(self) -> str:
+        return f"implicit_gemm_{self.form}_wgmma"
+
+    @property
+    def shape(self) -> StackShape:
+        return stack_shape(self.problem, split_operands=self.form is OperandForm.SPLIT)
+
+    @property
+    def ends_in_zeros(self) -> bool:
+        return self.shape.gemms == self.shape.halves == 1
+
+    @property
+    def tiles(self) -> Sequence[GemmTile]:
+        return gemm_tiles(
+            self.shape, self.problem.y.dtype.itemsize, self.device, ends_in_zeros=self.ends_in_zeros
+        )
+
+    @property
+    def error(self) -> float:
+        terms, rounding = (
+            self.shape.taps * self.problem.group_in_channels,
+            ROUNDING_ERROR[self.problem.y.dtype],
+        )
+        if self.form is OperandForm.SPLIT:
+            run = min(max(STAGE_TERMS), self.problem.group_in_channels)
+            return math.hypot(SPLIT_ERROR, *promoted_errors(terms, run, self.device), rounding)
+        operands = [ROUNDING_ERROR[DType.FLOAT16]] * 2 if self.problem.x.dtype is DType.FLOAT32 else []
+        return math.hypot(*operands, *tensor_core_errors(terms, self.device), rounding)
+
+    @property
+    def units(self) -> int:
+        return 1
+
+    def lower(self, site: Site, in_flight: int) -> list[Step]:
+        form, device, groups = self.form, self.device, self.problem.groups
+        right, right_steps = prepare_operand(site, "w", site.w, form, device, groups=1, one_scale=False)
+        left, left_steps = prepare_operand(site, "x", site.x, form, device, groups=groups, one_scale=False)
+        gemm = HopperImplicitGemm(
+            operation=site.operation,
+            problem=self.problem,
+            left=left,
+            right=right,
+            split_operands=form is OperandForm.SPLIT,
+            writer=split_writer(site, 1)[0],
+            tile=self.tile,
+            processors=device.processors,
+        )
+        return [*right_steps, *left_steps, Step.whole(gemm)]
+
+
+def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
+    """What these leave, the `mma.sync` kernel takes."""
+    is_forward = problem.direction is Direction.FORWARD
+    is_mirrored = problem.direction is Direction.BACKWARD_DATA and set(problem.stride) == {1}
+    if not_hopper(device) or not (is_forward or is_mirrored) or problem.is_integer:
+        return
+    forward = as_forward(problem)
+    if forward.x.size == 0 or gather_of(forward).refusal:
+        return
+    for form in FORMS[forward.x.dtype]:
+        variant = HopperVariant(forward, device, form)
+        if stage_terms(variant.shape.tap_terms, ends_in_zeros=variant.ends_in_zeros):
+            yield in_direction_of(problem, device, variant)

@@ -1,0 +1,123 @@
+"""What the Hopper kernels' launches share: the frame, the right operand and the way out."""
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from graphconv.nodes.base import Buffer
+from graphconv.nodes.hopper_config import SHARED_BYTES, THREADS, Tile
+from graphconv.nodes.launches import (
+    POINTER_ALIGNMENT,
+    Constants,
+    KernelLaunch,
+    TensorStrides,
+    channel_lanes,
+    kernel_launch,
+)
+from graphconv.nodes.result_writer import EpilogueArguments, ResultWriter
+from graphconv.nodes.tensor_maps import TensorMap
+from graphconv.nodes.wgmma_source import declare_wgmma
+from graphconv.tensors import TensorSpec
+
+# The threads that share a row of the sums.
+_QUAD = 4
+
+
+class DestinationArguments(ctypes.Structure):
+    _fields_ = (
+        ("epilogue", EpilogueArguments),
+        ("sample_exponents", ctypes.c_void_p),
+        ("channel_exponents", ctypes.c_void_p),
+        ("strides", TensorStrides),
+        ("residual_strides", TensorStrides),
+        ("factor", ctypes.c_float),
+    )
+
+
+def store_lanes(columns: int, *tensors: TensorSpec) -> int:
+    """The neighbouring channels that a thread stores at once. Above two, each quad's must all exist."""
+    lanes = channel_lanes(POINTER_ALIGNMENT // tensors[0].dtype.itemsize, columns, *tensors)
+    while lanes > 2 and columns % (_QUAD * lanes):
+        lanes //= 2
+    return lanes
+
+
+@dataclass(frozen=True)
+class Destination:
+    """See cuda_kernels/hopper_store.cuh. The sums are of operands that were scaled by 2^exponents."""
+
+    writer: ResultWriter
+    columns: int  # of one GEMM
+    sample_exponents: Buffer | None = None
+    channel_exponents: Buffer | None = None
+    factor: float = 1.0
+
+    @property
+    def lanes(self) -> int:
+        return store_lanes(self.columns, self.writer.result.spec, self.writer.addend.spec)
+
+    @property
+    def arguments(self) -> DestinationArguments:
+        return DestinationArguments(
+            epilogue=self.writer.arguments,
+            strides=TensorStrides.of(self.writer.result.spec),
+            residual_strides=TensorStrides.of(self.writer.addend.spec),
+            factor=self.factor,
+        )
+
+
+def columns_map(buffer: Buffer, rows: int, row_length: int, tile: Tile, lanes: int) -> TensorMap:
+    """A dense right operand. Thread q of a quad sums the columns in lines 8j + 2q and 8j + 2q + 1.
+
+    So those lines get columns lanes·q + 2j and the next, and its sums are of `lanes` neighbours.
+    """
+    share, terms = tile.block_columns // tile.cluster, tile.stage_terms
+    if lanes <= 2:
+        return TensorMap(buffer, (rows, 1, 1, 1, row_length), (row_length,) * 4, (share, 1, 1, 1, terms))
+    together, dealt = _QUAD * lanes, (lanes // 2, _QUAD, 2)
+    strides = tuple(step * row_length for step in (together, 2, lanes, 1))
+    return TensorMap(
+        buffer, (rows // together, *dealt, row_length), strides, (share // together, *dealt, terms)
+    )
+
+
+def hopper_launch(
+    name: str,
+    constants: Constants,
+    arguments: ctypes.Structure,
+    maps: Mapping[str, TensorMap],
+    destination: Destination,
+    tile: Tile,
+    processors: int,
+    **pointers: Buffer,
+) -> KernelLaunch:
+    """`arguments.tiles` counts the tiles of whole clusters."""
+    dtype = next(iter(maps.values())).buffer.spec.dtype
+    constants = {
+        **constants,
+        **destination.writer.constants,
+        "Operand": dtype,
+        "BLOCK_COLUMNS": tile.block_columns,
+        "STAGE_TERMS": tile.stage_terms,
+        "CLUSTER": tile.cluster,
+        "SHARED_BYTES": SHARED_BYTES,
+        "LANES": destination.lanes,
+        "SCALED_SAMPLES": destination.sample_exponents is not None,
+        "SCALED_CHANNELS": destination.channel_exponents is not None,
+        "HAS_FACTOR": destination.factor != 1,
+    }
+    outgoing = destination.writer.pointers | {
+        "sample_exponents": destination.sample_exponents,
+        "channel_exponents": destination.channel_exponents,
+    }
+    launch = kernel_launch(
+        name,
+        constants,
+        arguments,
+        {f"destination.{field}": buffer for field, buffer in outgoing.items()} | pointers,
+        blocks=min(arguments.tiles, processors // tile.cluster) * tile.cluster,
+        block=(THREADS, 1),
+        declarations=declare_wgmma(tile.block_columns, dtype),
+        shared_bytes=SHARED_BYTES,
+    )
+    return replace(launch, tensor_maps=maps)
