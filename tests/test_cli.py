@@ -266,3 +266,37 @@ def test_info_finds_the_gpu(data):
     findings = data("info")
     assert findings["default_device"] == "cuda:0"
     assert findings["cuda"]
+
+
+def test_tune_stores_what_plan_then_uses(run, data, default_store):
+    flags = "layers.json --device cpu --algorithm implicit_gemm"
+    (entry,) = data(f"tune {flags} --name a --trials 3 --tuning-store tuned.json")
+    assert [row["measured_seconds"] > 0 for row in entry["candidates"]] == [True] * 3
+    tuned = entry["plan"]["operations"][0]["choice"]
+    stored = data(f"plan {flags} --name a --tuning-store tuned.json")[0]["plan"]["operations"][0]["choice"]
+    assert stored == tuned | {"source": "tuning store"}
+
+    assert "untuned" in run(f"tune {flags} --trials 1 --no-tuning-store").out
+    assert not default_store.exists()
+    assert f"Saved in {default_store}" in run(f"tune {flags} --name a --seconds 0.1").out
+    assert "tuning store" in run(f"plan {flags}").out
+    assert "tuning store" not in run(f"plan {flags} --no-tuning-store").out
+
+
+def test_tune_fails_where_it_cannot_save(run):
+    before = Path("layers.json").read_text()
+    lines = run(
+        f"tune {CONV} --device cpu --algorithm implicit_gemm --trials 1 --tuning-store layers.json", 1
+    ).err
+    assert [line.split(": ")[1] for line in lines.splitlines()] == ["warning", "warning", "error"]
+    assert Path("layers.json").read_text() == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [f"tune {CONV} --seconds nan", f"tune {CONV} --trials 0", f"tune {CONV} --device h100",
+     f"plan {CONV} --device cpu --gemm cublaslt", "verify layers.json --device cpu --gemm skcuda",
+     f"plan {CONV} --tuning-store a --no-tuning-store"],
+)  # fmt: skip
+def test_wrong_flags_for_tuning_and_engines_are_usage_errors(run, line):
+    assert len(run(line, 2).err.splitlines()) == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphconv as gcv
-from graphconv.planning.estimates import _estimate, estimate, offers
+from graphconv.planning.estimates import estimate, estimate_at, offers
 from graphconv.problems import Direction
 from tests.harness import assert_matches_reference, assert_within, normal, problem_error, run_poisoned
 
@@ -79,7 +79,7 @@ def test_a_workspace_limit_is_kept_with_smaller_boxes(case, direction):
             assert limited.estimate.workspace_bytes <= limit
             assert_within(error, 1e-6)
         counts = range(1, chosen.units + 1, chosen.units // 20 + 1)
-        sizes = [_estimate(task, chosen, False, count).workspace_bytes for count in counts]
+        sizes = [estimate_at(task, chosen, False, count).workspace_bytes for count in counts]
         assert sizes == sorted(sizes)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import graphconv as gcv
-from graphconv.planning.estimates import _estimate
+from graphconv.planning.estimates import estimate_at
 
 
 def make_plan(x_shape, filters, dtype="float32", groups=1, **options):
@@ -24,7 +24,7 @@ def test_the_workspace_never_shrinks_as_more_tiles_are_in_flight(x_shape, filter
     (choice,) = plan._schedule.choices
     task, chosen = choice.request.task, choice.estimate.variant
     counts = sorted({*range(1, min(chosen.units, 40)), *range(max(1, chosen.units - 8), chosen.units + 1)})
-    sizes = [_estimate(task, chosen, threads == 3, in_flight).workspace_bytes for in_flight in counts]
+    sizes = [estimate_at(task, chosen, threads == 3, in_flight).workspace_bytes for in_flight in counts]
     assert sizes == sorted(sizes)
 
 

@@ -199,7 +199,7 @@ def test_the_table_of_convolutions_names_directions_and_exact_results():
     g.output("dw", g.conv_backward_weights(x, x, w.shape, padding=1))
     text = repr(gcv.plan(g, device="h100"))
     for direction in ("transposed", "data gradient", "weight gradient"):
-        assert re.search(rf"{direction}, 3×3, 8 to 8 +\w+ +0 +0 ", text)
+        assert re.search(rf"{direction}, 3×3, 8 to 8 +\w+ +\S+ +0 +0 ", text)
 
 
 def test_a_kind_of_node_keeps_its_colour_from_plan_to_plan():

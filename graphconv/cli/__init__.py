@@ -4,14 +4,15 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from graphconv import __version__
-from graphconv.cli import info, plan, profile, show, verify
-from graphconv.cli.terminal import REPORTED_ERRORS, ExitCode, UsageError, describe, print_error
+from graphconv.cli import info, plan, profile, show, tune, verify
+from graphconv.cli.terminal import REPORTED_ERRORS, ExitCode, UsageError, describe, print_error, print_warning
 
-COMMANDS = {"plan": plan, "profile": profile, "verify": verify, "show": show, "info": info}
+COMMANDS = {"plan": plan, "profile": profile, "tune": tune, "verify": verify, "show": show, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
     try:
-        code = _run(sys.argv[1:] if argv is None else argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+            code = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="graphconv",
-        description="Plan, profile and verify convolutions, and see where the time and the bytes go.",
+        description="Plan, profile, tune and verify convolutions, and see where the time and the bytes go.",
         epilog="`graphconv COMMAND --help` gives each command's options and examples.",
     )
     parser.add_argument("--version", action="version", version=f"graphconv {__version__}")

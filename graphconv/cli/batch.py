@@ -23,6 +23,7 @@ class Result:
 def plan_summary(schedule: Schedule) -> dict[str, str]:
     return {
         "variant": ", ".join(choice.variant for choice in schedule.choices),
+        "engine": ", ".join(choice.estimate.variant.engine or "-" for choice in schedule.choices),
         "predicted error": ", ".join(format_error(choice.error) for choice in schedule.choices),
         "workspace": format_bytes(schedule.workspace.size),
         "constants": format_bytes(schedule.persistent.size),
@@ -64,7 +65,9 @@ def _heading(record: ProblemRecord) -> str:
 
 def _summary_table(summaries: dict[str, dict[str, str]]) -> Table[str]:
     def column(heading: str) -> Column[str]:
-        return Column(heading, lambda name: summaries[name][heading], numeric=heading != "variant")
+        return Column(
+            heading, lambda name: summaries[name][heading], numeric=heading not in ("variant", "engine")
+        )
 
     headings = next(iter(summaries.values()))
     return Table(summaries, [name_column("record", str), *map(column, headings)])

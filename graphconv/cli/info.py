@@ -10,6 +10,7 @@ from graphconv import __version__
 from graphconv.cli.terminal import ExitCode, print_json
 from graphconv.devices import PRESETS, Device, describe_cpu
 from graphconv.errors import DeviceError
+from graphconv.planning import options
 from graphconv.runtime.discovery import find_gpu, missing_cuda_modules
 
 SUMMARY = "say which devices and libraries were found, and how to mend what is missing"
@@ -37,6 +38,7 @@ class _Findings:
     default_device: str
     devices: dict[str, str]  # those that can run, by the name that --device takes
     presets: list[str]
+    tuning_store: str
     libraries: dict[str, str | None]
     cuda: dict[str, str]  # the driver and the libraries in use
     advice: list[str]
@@ -67,6 +69,7 @@ def _investigate() -> _Findings:
         default_device="cuda:0" if gpus else "cpu",
         devices={"cpu": str(describe_cpu())} | {f"cuda:{gpu.index}": str(gpu) for gpu in gpus},
         presets=list(PRESETS),
+        tuning_store=str(options.default_store()),
         libraries=libraries,
         cuda=cuda,
         advice=advice,
@@ -119,6 +122,7 @@ def _text(findings: _Findings) -> str:
             f"Libraries of {user}": [f"{name:<18} {findings.libraries[name] or 'missing'}" for name in names]
             for user, names in _LIBRARIES.items()
         },
+        "Tuning store": [findings.tuning_store],
         "Advice": findings.advice,
     }
     heading = f"graphconv {findings.graphconv}, Python {findings.python}, {findings.platform}"

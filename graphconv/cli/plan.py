@@ -6,7 +6,6 @@ from typing import Any
 
 from graphconv import reports
 from graphconv.cli import batch, plan_arguments, problem_arguments
-from graphconv.plans import Plan
 from graphconv.problem_files import ProblemRecord
 from graphconv.reports.wording import format_seconds
 
@@ -28,11 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
     planner = plan_arguments.Planner.of(arguments)
 
     def plan(record: ProblemRecord) -> batch.Result:
-        schedule = planner.schedule(record)
+        planned = planner.plan(record)
+        schedule = planned._schedule
         text = reports.plan_text(schedule)
         data: dict[str, Any] = {"plan": reports.plan_data(schedule)}
         if arguments.explain:
-            candidates = Plan(schedule).explain()[:]
+            candidates = planned.explain()[:]
             text += f"\n\n{candidates}"
             data["candidates"] = [asdict(candidate) for candidate in candidates]
         estimate = format_seconds(sum(choice.estimate.seconds for choice in schedule.choices))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from graphconv.cli.terminal import UsageError
 from graphconv.devices import PRESETS, Device
+from graphconv.engines import Engine
 from graphconv.errors import InvalidValueError
 from graphconv.planning.options import PlanOptions
-from graphconv.planning.schedule import Schedule
-from graphconv.plans import schedule_graph
+from graphconv.plans import Plan, plan_graph
 from graphconv.problem_files import ProblemRecord
 from graphconv.runtime.discovery import resolve_device
 
@@ -38,6 +38,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--constant-limit", metavar="SIZE", help="the same, for transformed filters")
     group.add_argument("--no-fuse", action="store_true", help="switch fusion across operations off")
     group.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: all)")
+    add_gemm(group)
+    store = group.add_mutually_exclusive_group()
+    store.add_argument(
+        "--tuning-store",
+        metavar="PATH",
+        help="the file of tuned choices (default: in the user's cache folder)",
+    )
+    store.add_argument("--no-tuning-store", action="store_true", help="neither read nor write tuned choices")
+
+
+def add_gemm(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument(
+        "--gemm",
+        default="auto",
+        metavar="ENGINE",
+        help=f"the GEMM engine: {', '.join(Engine)} (default: auto)",
+    )
 
 
 @dataclass(frozen=True)
@@ -64,13 +81,19 @@ class Planner:
                 workspace_limit=arguments.workspace_limit,
                 constant_limit=arguments.constant_limit,
                 fuse=not arguments.no_fuse,
-                gemm="auto",
-                tuning_store=False,
+                gemm=arguments.gemm,
+                tuning_store=False if arguments.no_tuning_store else arguments.tuning_store,
             )
         except InvalidValueError as error:
             raise UsageError(str(error)) from None
         return cls(device, options, arguments.dtype, arguments.direction, arguments.channels_last)
 
-    def schedule(self, record: ProblemRecord) -> Schedule:
+    def check_can_run(self) -> None:
+        if self.device.is_preset:
+            raise UsageError(
+                f"{self.device} cannot run: use --device cuda or --device cpu, or `graphconv plan`"
+            )
+
+    def plan(self, record: ProblemRecord) -> Plan:
         graph = record.graph(self.dtype, direction=self.direction, channels_last=self.channels_last)
-        return schedule_graph(graph, self.device, self.options)
+        return plan_graph(graph, self.device, self.options)

@@ -8,7 +8,6 @@ from pathlib import Path
 from graphconv import reports
 from graphconv.cli import batch, plan_arguments, problem_arguments, saving
 from graphconv.cli.terminal import UsageError
-from graphconv.plans import Plan
 from graphconv.problem_files import ProblemRecord
 from graphconv.reports.wording import format_seconds
 
@@ -32,20 +31,17 @@ def run(arguments: argparse.Namespace) -> int:
     planner = plan_arguments.Planner.of(arguments)
     if arguments.repeats < 1:
         raise UsageError(f"--repeats must be at least 1, not {arguments.repeats}")
-    if planner.device.is_preset:
-        raise UsageError(
-            f"{planner.device} cannot run: use --device cuda or --device cpu, or `graphconv plan`"
-        )
+    planner.check_can_run()
     destinations = {} if arguments.save is None else _destinations(arguments.save, records)
     for path in destinations.values():
         saving.check_destination(path, reading=arguments.file)
 
     def profile(record: ProblemRecord) -> batch.Result:
-        schedule = planner.schedule(record)
-        measured = Plan(schedule).profile(repeats=arguments.repeats)
+        plan = planner.plan(record)
+        measured = plan.profile(repeats=arguments.repeats)
         if destinations:
             measured.save(destinations[record.name])
-        summary = batch.plan_summary(schedule) | {"time": format_seconds(measured.total_seconds)}
+        summary = batch.plan_summary(plan._schedule) | {"time": format_seconds(measured.total_seconds)}
         return batch.Result(repr(measured), {"profile": reports.profile_data(measured)}, summary)
 
     return batch.run_each(records, profile, arguments)

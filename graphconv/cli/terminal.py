@@ -38,5 +38,9 @@ def print_error(message: str) -> None:
     print(f"graphconv: error: {visible(message)}", file=sys.stderr)
 
 
+def print_warning(message: str) -> None:
+    print(f"graphconv: warning: {visible(message)}", file=sys.stderr)
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))

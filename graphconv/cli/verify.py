@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
 from graphconv.algorithms import AUTO
-from graphconv.cli import problem_arguments
+from graphconv.cli import plan_arguments, problem_arguments
 from graphconv.cli.terminal import ExitCode, UsageError, print_error, print_json
 from graphconv.errors import InvalidValueError
+from graphconv.planning.options import parse_gemm
 from graphconv.problem_files import ProblemRecord, read_problems, suggestion
 from graphconv.problems import Direction
 from graphconv.reports.tables import Column, Table, number_column
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="auto, or variants or their leading parts; each runs on its own (default: each solver)",
     )
+    plan_arguments.add_gemm(runs)
     runs.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     runs.add_argument("--channels-last", action="store_true", help="the order in memory of every tensor")
     runs.add_argument("--workspace-limit", metavar="SIZE", help="bytes, or a size such as 256MiB")
@@ -76,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         device = resolve_device(arguments.device, arguments.threads, "verify")
+        gemm = parse_gemm(arguments.gemm, device, "verify")
         limit = arguments.workspace_limit
         limit = None if limit is None else parse_bytes(limit, "verify: workspace_limit")
     except InvalidValueError as error:
@@ -94,6 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         needs_one=arguments.algorithm is None,
         channels_last=arguments.channels_last,
         workspace_limit=limit,
+        gemm=gemm,
     )
     outcomes = list(_verify_each(verifier, cases))
 

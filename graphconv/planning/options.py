@@ -55,12 +55,12 @@ class PlanOptions:
             workspace_limit=limit(workspace_limit, "workspace_limit"),
             constant_limit=limit(constant_limit, "constant_limit"),
             fuse=fuse,
-            gemm=_parse_gemm(gemm, device, operation),
+            gemm=parse_gemm(gemm, device, operation),
             tuning_store=parse_store(tuning_store, operation),
         )
 
 
-def _parse_gemm(gemm: object, device: Device, operation: str) -> Engine | None:
+def parse_gemm(gemm: object, device: Device, operation: str) -> Engine | None:
     engines = [engine.value for engine in Engine if (engine in _CPU_ENGINES) != device.is_gpu]
     choices = " or ".join(map(repr, ["auto", *engines]))
     if not isinstance(gemm, str):

@@ -41,7 +41,7 @@ class TunedChoice:
     in_flight: int | None  # None where the work was not sliced
     keeps_filters: bool
     seconds: float
-    # A store does not keep these.
+    # The cost model's choice comes first. A store does not keep them.
     trials: tuple[Trial, ...] = field(default=(), compare=False)
 
     @property

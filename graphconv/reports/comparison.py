@@ -16,7 +16,7 @@ from graphconv.reports.tables import (
     table_html,
     table_lines,
 )
-from graphconv.reports.wording import format_seconds
+from graphconv.reports.wording import format_seconds, format_variant
 from graphconv.sizes import format_bytes
 
 _ROWS = 12
@@ -90,7 +90,7 @@ class Comparison:
 
     def _operations(self) -> Table[_Pair]:
         first, second = (
-            {op.name: op.choice.variant for op in profile.plan.operations if op.choice}
+            {op.name: format_variant(op.choice) for op in profile.plan.operations if op.choice}
             for profile in (self._first, self._second)
         )
         variants: list[Column[_Pair]] = [

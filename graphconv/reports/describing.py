@@ -10,6 +10,7 @@ from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.operations import Operation, Program, Value
 from graphconv.planning.schedule import Schedule
+from graphconv.planning.tuned import VariantId
 from graphconv.reports.description import (
     ChoiceInfo,
     DeviceInfo,
@@ -19,6 +20,7 @@ from graphconv.reports.description import (
     OutputInfo,
     PlanInfo,
     ProfileInfo,
+    SettingInfo,
     TensorInfo,
 )
 from graphconv.reports.details import operation_detail
@@ -126,6 +128,7 @@ def _operation(operation: Operation, choice: Choice | None) -> OperationInfo:
 
 
 def _choice(choice: Choice) -> ChoiceInfo:
+    variant, tuned = VariantId.of(choice.estimate.variant), choice.tuned
     return ChoiceInfo(
         variant=choice.variant,
         predicted_error=float(choice.error),
@@ -133,4 +136,8 @@ def _choice(choice: Choice) -> ChoiceInfo:
         estimated_seconds=float(choice.estimate.seconds),
         workspace_bytes=choice.estimate.workspace_bytes,
         constant_bytes=choice.estimate.kept_bytes if choice.request.constant_filter else 0,
+        engine=variant.engine,
+        settings=tuple(SettingInfo(*setting) for setting in variant.settings),
+        source="cost model" if tuned is None else "tuning store" if tuned.is_from_store else "tuning",
+        measured_seconds=None if tuned is None else tuned.seconds,
     )

@@ -43,6 +43,12 @@ class OutputInfo:
 
 
 @dataclass(frozen=True)
+class SettingInfo:
+    name: str
+    value: int
+
+
+@dataclass(frozen=True)
 class ChoiceInfo:
     variant: str
     predicted_error: float
@@ -50,6 +56,10 @@ class ChoiceInfo:
     estimated_seconds: float
     workspace_bytes: int
     constant_bytes: int
+    engine: str | None = None
+    settings: tuple[SettingInfo, ...] = ()
+    source: str = "cost model"  # or "tuning", or "tuning store"
+    measured_seconds: float | None = None  # by the tuner
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What is said of a plan, in words and tables, whatever the medium."""
 
+import collections
+
 from graphconv.reports.description import ChoiceInfo, NodeInfo, OperationInfo, PlanInfo
 from graphconv.reports.tables import Column, Table, largest, name_column, number_column
 from graphconv.reports.wording import (
@@ -43,6 +45,18 @@ def plan_facts(plan: PlanInfo) -> list[tuple[str, str]]:
     return [*facts, *memory_facts(plan)]
 
 
+def choice_facts(plan: PlanInfo) -> list[tuple[str, str]]:
+    """For views that have no table of the convolutions."""
+    kinds = collections.Counter(
+        (choice.engine, choice.source) for _, choice in _chosen(plan) if choice.engine is not None
+    )
+    parts = [
+        f"{engine} in {counted(count, 'convolution')} (chosen by: {source})"
+        for (engine, source), count in kinds.most_common()
+    ]
+    return [("Engines", listed(parts, 3))] if parts else []
+
+
 def memory_facts(plan: PlanInfo) -> list[tuple[str, str]]:
     sizes = (
         f"{format_bytes(plan.workspace_bytes)} (live peak {format_bytes(plan.live_peak_bytes)}, "
@@ -67,12 +81,16 @@ def convolution_table(plan: PlanInfo, rows: int | None = None) -> Table[Chosen]:
         name_column("convolution", lambda row: row[0].name),
         Column("parameters", lambda row: _parameters(row[0])),
         Column("variant", lambda row: row[1].variant),
+        Column("engine", lambda row: row[1].engine or "-"),
         number_column("predicted error", lambda row: row[1].predicted_error, format_error),
         number_column("tolerance", lambda row: row[1].tolerance, format_error),
         number_column("est. time", lambda row: row[1].estimated_seconds, format_seconds),
         number_column("workspace", lambda row: row[1].workspace_bytes, format_bytes),
     ]
     chosen = _chosen(plan)
+    if any(choice.measured_seconds is not None for _, choice in chosen):
+        columns.append(number_column("measured", lambda row: row[1].measured_seconds, format_seconds))
+        columns.append(Column("chosen by", lambda row: row[1].source))
     shown = None if rows is None else largest(chosen, lambda row: row[1].estimated_seconds, rows)
     return Table(chosen, columns, shown=shown, selection=f"the {rows} slowest, by estimate")
 

@@ -9,7 +9,7 @@ from graphconv.reports.pictures.dag import dag_picture
 from graphconv.reports.pictures.roofline import roofline_picture
 from graphconv.reports.pictures.timeline import ranking_picture, timeline_picture
 from graphconv.reports.pictures.workspace import workspace_picture
-from graphconv.reports.plan_summary import convolution_table, memory_facts
+from graphconv.reports.plan_summary import choice_facts, convolution_table, memory_facts
 from graphconv.reports.tables import (
     Column,
     Table,
@@ -105,7 +105,13 @@ def _facts(profile: Measurements) -> markup.Facts:
         f"the timed nodes sum to {format_seconds(profile.node_sum_seconds)}"
     )
     versions = ", ".join(f"{name} {version}" for name, version in profile.info.versions.items())
-    return [("Total", total), *_culprits(profile), *memory_facts(profile.plan), ("Versions", versions)]
+    return [
+        ("Total", total),
+        *_culprits(profile),
+        *choice_facts(profile.plan),
+        *memory_facts(profile.plan),
+        ("Versions", versions),
+    ]
 
 
 def _culprits(profile: Measurements) -> markup.Facts:

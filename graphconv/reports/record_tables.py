@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from graphconv.planning.schedule import BufferRecord
 from graphconv.reports.tables import Column, Table, largest, name_column, number_column
-from graphconv.reports.wording import format_error, format_seconds, format_shape
+from graphconv.reports.wording import format_error, format_seconds, format_settings, format_shape
 from graphconv.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -42,15 +42,19 @@ def buffer_table(records: Sequence[BufferRecord]) -> Table[BufferRecord]:
 
 def candidate_table(records: Sequence[Candidate]) -> Table[Candidate]:
     """Each convolution's candidates come best first, and the more convolutions, the fewer of each show."""
+    measured: Column[Candidate] = number_column("measured", lambda row: row.measured_seconds, format_seconds)
     columns: list[Column[Candidate]] = [
         name_column("operation", lambda row: row.operation),
         Column("", lambda row: "*" if row.chosen else ""),
         Column("variant", lambda row: row.variant),
+        Column("engine", lambda row: row.engine or "-"),
+        *([measured] if any(record.measured_seconds is not None for record in records) else []),
         number_column("est. time", lambda row: row.seconds, format_seconds),
         number_column("error", lambda row: row.error, format_error),
         number_column("workspace", lambda row: row.workspace_bytes, format_bytes),
         number_column("constants", lambda row: row.constant_bytes, format_bytes),
         Column("reason", lambda row: row.reason),
+        Column("settings", lambda row: format_settings(row.settings.items())),
     ]
     rows_of = collections.defaultdict(list)
     for index, record in enumerate(records):

@@ -4,7 +4,7 @@ import html
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from graphconv.reports.description import NodeInfo, TensorInfo
+from graphconv.reports.description import ChoiceInfo, NodeInfo, TensorInfo
 from graphconv.sizes import format_bytes
 
 NAME_CELLS = 48
@@ -91,3 +91,14 @@ def format_loop(node: NodeInfo) -> str:
     if node.slices == 1:
         return ""
     return counted(node.slices, "slice") + (f", {node.workers} threads" if node.workers > 1 else "")
+
+
+def format_settings(settings: Iterable[tuple[str, int]]) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings)
+
+
+def format_variant(choice: ChoiceInfo) -> str:
+    """With all that tells it from the others of its name."""
+    settings = format_settings((setting.name, setting.value) for setting in choice.settings)
+    details = ", ".join(filter(None, (choice.engine, settings)))
+    return f"{choice.variant} ({details})" if details else choice.variant

@@ -3,13 +3,14 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from graphconv.arithmetic import SUM_ERROR
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
+from graphconv.engines import Engine
 from graphconv.nodes.base import ALIGNMENT, Buffer, Step
 from graphconv.nodes.boxed_dot import BoxedDot
 from graphconv.nodes.boxed_gemm import BoxedGemm
@@ -32,6 +33,7 @@ _USUAL_BOXES = 8
 _USUAL_SCRATCH_BYTES = 16 << 20
 # Several slices for each thread even out their speeds.
 _SLICES_PER_WORKER = 8
+_OPTIONS_WORTH_TIMING = 8
 
 
 class _Option(NamedTuple):
@@ -56,10 +58,23 @@ class BoxedVariant(Variant):
     method: Method
     problem: ConvProblem
     device: Device
+    rank: int = 0  # of its box, block and threads, by the cost model
 
     @property
     def name(self) -> str:
         return f"{self.solver}_{self.method}"
+
+    @property
+    def engine(self) -> Engine | None:
+        return Engine.BLAS if self.method.uses_blas else None
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        boxing, workers, *_ = self._preferred
+        return {"box": math.prod(boxing.box), **boxing.block._asdict(), "threads": workers}
+
+    def alternatives(self) -> Iterator[Variant]:
+        return (replace(self, rank=rank) for rank in range(len(self._ranked)) if rank != self.rank)
 
     @property
     def error(self) -> float:
@@ -82,8 +97,13 @@ class BoxedVariant(Variant):
         )
 
     @functools.cached_property
+    def _ranked(self) -> list[_Option]:
+        options = dict.fromkeys(self._options(frugal=False))
+        return sorted(options, key=lambda option: option.seconds)[:_OPTIONS_WORTH_TIMING]
+
+    @property
     def _preferred(self) -> _Option:
-        return min(self._options(frugal=False), key=lambda option: option.seconds)
+        return self._ranked[self.rank]
 
     @functools.cached_property
     def _frugal(self) -> list[_Option]:

@@ -60,11 +60,9 @@ def load(path: Path | None, device: Device) -> Mapping[str, TunedChoice]:
     return _choices(path, stamp).get((device_model(device), kernel_version(device)), {})
 
 
-def save(path: Path | None, device: Device, key: str, choice: TunedChoice) -> None:
-    """A store that cannot be written costs a warning, and not the tuned plan."""
+def save(path: Path, device: Device, key: str, choice: TunedChoice) -> bool:
+    """Whether it is saved. A store that cannot be written costs a warning, and not the tuned plan."""
     global saves
-    if path is None:
-        return
     entry = {
         "device": device_model(device),
         "kernels": kernel_version(device),
@@ -81,9 +79,12 @@ def save(path: Path | None, device: Device, key: str, choice: TunedChoice) -> No
         with _lock(path):
             others = [other for other in _read_or_set_aside(path) if _identity(other) != _identity(entry)]
             _write(path, [*others, entry])
-        saves += 1
     except (OSError, _NotOurs) as error:
         warn(f"tune: nothing is saved in {path}: {_reason(error)}. Give tuning_store= another path")
+        return False
+    saves += 1
+    _choices.cache_clear()
+    return True
 
 
 def device_model(device: Device) -> str:
@@ -185,7 +186,7 @@ def _is_sound(entry: object) -> bool:
         isinstance(entry, dict)
         and all(name in entry and type(entry[name]) in types for name, types in _FIELDS.items())
         and all(type(value) is int for value in entry["settings"].values())
-        and 0 <= entry["seconds"] < 1e9
+        and 1e-12 < entry["seconds"] < 1e9
     )
 
 

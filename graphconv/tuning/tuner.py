@@ -61,7 +61,8 @@ class _Tuning:
         program, device, self._options = schedule.program, schedule.device, options
         self._untuned = schedule_operations(program, device, replace(options, tuned={}))
         self._choices = {choice.operation: choice for choice in self._untuned.choices}
-        self._stored = store.load(options.tuning_store, device)
+        self._store = options.tuning_store
+        self._stored = store.load(self._store, device)
         known = constant_values(program)
         self._activations = dict(zip(program.operations, live_activations(program, known), strict=True))
         self.equals: dict[str, list[Choice]] = {}
@@ -108,8 +109,8 @@ class _Tuning:
         with contextlib.closing(make_rig(self._untuned.device)) as rig:
             search = Search(layer, rig, _telling(conv, sources), report)
             winner = search.run(budget, self._rejected[key])
-        trials, where = tuple(search.trials.values()), f"tune: {conv.kind} {conv.name!r}"
-        guess = search.trials[layer.starters[0]]
+        guess = search.trials.pop(layer.starters[0])
+        trials, where = (guess, *search.trials.values()), f"tune: {conv.kind} {conv.name!r}"
         if winner is None:
             if guess.error is None:
                 raise DeviceError(
@@ -155,8 +156,13 @@ class _Tuning:
         """A winner is stored as soon as it is sure, so that an interruption loses little."""
         key = self._keys[conv]
         self._checked[key].add(conv)
-        if len(self._checked[key]) == len(self.equals[key]):
-            store.save(self._options.tuning_store, self._untuned.device, key, self.tuned[key])
+        is_sure = len(self._checked[key]) == len(self.equals[key])
+        if (
+            is_sure
+            and self._store
+            and not store.save(self._store, self._untuned.device, key, self.tuned[key])
+        ):
+            self._store = None  # one warning is enough
 
     def _layer(self, key: str) -> Layer:
         """Equal layers share a choice, so it must fit the one with the least room."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from graphconv.accuracy import FEW_RESULTS
 from graphconv.devices import Device
 from graphconv.dtypes import DEFAULT_TOLERANCE, DType
+from graphconv.engines import Engine
 from graphconv.errors import GraphConvError
 from graphconv.graph import Graph, snapshot
 from graphconv.operations import Convolution
@@ -107,6 +108,7 @@ class Verifier:
     needs_one: bool = False  # whether a case fails if none of them applies
     channels_last: bool = False
     workspace_limit: int | None = None
+    gemm: Engine | None = None
 
     def verify(self, case: Case) -> list[Outcome]:
         graph = case.record.graph(
@@ -134,7 +136,7 @@ class Verifier:
         (conv,), (output,) = program.operations, program.outputs
         assert isinstance(conv, Convolution)
         outcome = Outcome(case.record.name, case.direction.value, name, algorithm, "failed", tolerance)
-        options = PlanOptions((algorithm,), tolerance or None, self.workspace_limit)
+        options = PlanOptions((algorithm,), tolerance or None, self.workspace_limit, gemm=self.gemm)
         request = Request.of(conv, self.device, options, constant_filter=False, budget=None)
         if refusal := request.refusal:
             return replace(outcome, status="failed" if algorithm == "auto" else "skipped", reason=refusal)

@@ -9,6 +9,7 @@ from graphconv.reports.wording import (
     format_seconds,
     format_share,
     format_tensor,
+    format_variant,
 )
 from graphconv.sizes import format_bytes
 
@@ -25,7 +26,8 @@ def operation_hover(operation: OperationInfo) -> list[str]:
     if operation.fused:
         lines.append(f"fused with {', '.join(operation.fused)}")
     if choice := operation.choice:
-        lines.append(f"{choice.variant}, predicted error {format_error(choice.predicted_error)}")
+        lines.append(f"{format_variant(choice)}, predicted error {format_error(choice.predicted_error)}")
+        lines.append(f"chosen by: {choice.source}")
     return lines
 
 
