@@ -18,20 +18,51 @@ using Taps = Pack<float32, LANES>[SOURCE];
 // A row of U runs over the pieces and their padded channels.
 inline int row_length(const Arguments& args) { return args.pieces.total() * args.layout.padded_channels; }
 
+// Channels-first: the taps of a thread's channels are one run of memory, which it takes in whole packs.
+inline void load_run(const Source* run, float (&values)[SOURCE][LANES]) {
+#pragma unroll
+  for (int index = 0; index < SOURCE; ++index) {
+    const auto pack = Pack<Source, LANES>::load(run + index * LANES);
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      const int element = index * LANES + lane;
+      values[element % SOURCE][element / SOURCE] = pack[lane];
+    }
+  }
+}
+
+// Any order: each tap in packs of SOURCE_LANES channels.
+inline void load_each_tap(const Arguments& args, const Source* first, int channels, const FilterPiece& piece,
+                          float (&values)[SOURCE][LANES]) {
+  Pack<Source, SOURCE_LANES> packs[SOURCE][LANES / SOURCE_LANES] = {};
+#pragma unroll
+  for (int tap = 0; tap < SOURCE; ++tap) {
+    const Source* address = first + piece.offset(tap, args.w_strides);
+#pragma unroll
+    for (int lane = 0; lane < LANES; lane += SOURCE_LANES, address += SOURCE_LANES * args.w_strides.channel)
+      if (piece.holds(tap) & (lane == 0 | lane < channels))
+        packs[tap][lane / SOURCE_LANES] = Pack<Source, SOURCE_LANES>::load(address);
+  }
+#pragma unroll
+  for (int tap = 0; tap < SOURCE; ++tap)
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) values[tap][lane] = packs[tap][lane / SOURCE_LANES][lane % SOURCE_LANES];
+}
+
 // LANES input channels of one piece. A null `filter`, and channels past the last, are padding: zeros.
 inline void load_taps(const Arguments& args, const Source* filter, unsigned column, Taps& taps) {
   const FilterPiece piece(args.pieces, PIECED ? column / args.layout.padded_channels : 0);
   const int first_channel = PIECED ? column % args.layout.padded_channels : column;
-#pragma unroll
-  for (int tap = 0; tap < SOURCE; ++tap) {
-    const int64 offset = first_channel * args.w_strides.channel + piece.offset(tap, args.w_strides);
-    float lanes[LANES] = {};
-#pragma unroll
-    for (int lane = 0; lane < LANES; ++lane)
-      if (filter != nullptr & piece.holds(tap) & first_channel + lane < args.layout.channels)
-        lanes[lane] = load_value(filter + offset + lane * args.w_strides.channel);
-    taps[tap] = Pack<float32, LANES>::rounded(lanes);
+  float values[SOURCE][LANES] = {};
+  if (filter != nullptr & first_channel < args.layout.channels) {
+    const Source* first = filter + first_channel * args.w_strides.channel;
+    if constexpr (TAPS_TOGETHER)
+      load_run(first, values);
+    else
+      load_each_tap(args, first, args.layout.channels - first_channel, piece, values);
   }
+#pragma unroll
+  for (int tap = 0; tap < SOURCE; ++tap) taps[tap] = Pack<float32, LANES>::rounded(values[tap]);
 }
 
 // In a fixed order, so that every run gives the same bits.

@@ -4,9 +4,10 @@ import ctypes
 from dataclasses import dataclass
 
 from graphconv.nodes.base import Buffer, Memory, Span, present
-from graphconv.nodes.launches import WARP, Launch, TensorStrides, kernel_launch
+from graphconv.nodes.launches import WARP, Launch, TensorStrides, channel_lanes, kernel_launch
 from graphconv.nodes.winograd_stage import DomainLayout, Pieces, WinogradStage
-from graphconv.sizes import round_up
+from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import TensorSpec
 
 _LANES = 2
 _THREAD_LIMIT = 256
@@ -24,6 +25,10 @@ class _Arguments(ctypes.Structure):
         ("filters", ctypes.c_int32),
         ("padded_filters", ctypes.c_int32),
     )
+
+
+def _is_channels_first_in_packs(w: TensorSpec) -> bool:
+    return w.shape[1] % _LANES == 0 and TensorSpec.dense(w.shape, w.dtype).lies_like(w.strides)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,11 +70,16 @@ class WinogradFilter(WinogradStage):
     def cuda_launch(self, span: Span) -> Launch:
         w, pieces = self.w.spec, self.tiling.pieces
         layout = DomainLayout.of(self.u, channels=w.shape[1], parts=self.parts, pieces=pieces)
+        row_threads = pieces * layout.padded_channels // _LANES
+        # So that a last round does not leave most of the warps idle.
+        threads = round_up(ceil_div(row_threads, ceil_div(row_threads, _THREAD_LIMIT)), WARP)
         constants = {
             **self.common_constants(layout, pieces),
             "Source": w.dtype,
             "Operand": self.u.spec.dtype,
             "LANES": _LANES,
+            "SOURCE_LANES": channel_lanes(_LANES, w.shape[1], w),
+            "TAPS_TOGETHER": pieces == 1 and _is_channels_first_in_packs(w),
             "THREAD_LIMIT": _THREAD_LIMIT,
         }
         arguments = _Arguments(
@@ -86,6 +96,6 @@ class WinogradFilter(WinogradStage):
             arguments,
             {"w": self.w, "u": self.u, "channel_exponents": self.channel_exponents},
             blocks=span.length,
-            block=(min(_THREAD_LIMIT, round_up(pieces * layout.padded_channels // _LANES, WARP)), 1),
+            block=(threads, 1),
             declarations=self.matrix_declarations("filter"),
         )

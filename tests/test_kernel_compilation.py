@@ -75,6 +75,7 @@ GRAPHS = {
     "direct": convolution("direct", "float16", NHWC, groups=16, tail="relu"),
     "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
     "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
+    "transposed weights": convolution("direct", "float16", NCHW, shape=(1, 64, 4, 4)),
     "add": elementwise("bfloat16", "bfloat16", (2, 8, 4, 4), "silu"),
     "broadcast add": elementwise("float16", "float32", (8, 1, 1), "leaky_relu"),
 }

@@ -6,6 +6,7 @@ from graphconv.devices import Device
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.range_scan import can_scan
+from graphconv.nodes.transposing_copy import TransposingCopy, Transposition
 from graphconv.solvers.base import Site
 from graphconv.tensors import TensorSpec
 
@@ -20,6 +21,14 @@ def elementwise_step(node: ElementwiseMap, device: Device) -> Step:
 
 def copy_step(site: Site, label: str, source: Buffer, target: Buffer, device: Device) -> Step:
     """Between buffers, or views of them, of one shape."""
+    if (
+        device.is_gpu
+        and source.spec.dtype is target.spec.dtype
+        and Transposition(source.spec, target.spec).pays
+    ):
+        return Step.whole(
+            TransposingCopy(operation=site.operation, label=label, source=source, target=target)
+        )
     return elementwise_step(
         ElementwiseMap(operation=site.operation, label=label, operands=(source,), y=target), device
     )
