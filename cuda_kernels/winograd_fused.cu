@@ -243,7 +243,7 @@ inline void compute_block(const Arguments& args, unsigned number, int consumer, 
   Sums sums[POSITIONS] = {};
   sum_block(args, Reader(args, block, consumer), round_pair<Operand>(gain, gain), rings, sums);
 
-  Row rows[2][2];
+  Row rows[2][2] = {{Row(), Row()}, {Row(), Row()}};  // left to itself, NVRTC 13.0 constructs only two
   unsigned char& recorded = args.overflows[(int64(number) * CLUSTER + cluster_rank()) * 64 + threadIdx.x / 4];
   const unsigned wanted = halved ? recorded : ~0u;
   unsigned overflows = 0;
