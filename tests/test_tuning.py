@@ -71,3 +71,18 @@ def test_a_weight_gradient_is_tuned_on_two_inputs(device):
     tuned = gcv.plan(graph, device=device, algorithm="implicit_gemm").tune(inputs, trials=2)
     assert timed(tuned)[0].chosen
     assert_matches_reference(graph, run_poisoned(tuned, inputs, device), inputs, 1e-5)
+
+
+def test_a_graph_of_every_kind_of_source_is_tuned(device):
+    """Named axes, a weight that is computed from constants, a transposed convolution, and integers."""
+    graph, rng = gcv.Graph(), np.random.default_rng(0)
+    inputs = {"x": normal((2, 9, 10, 8)), "q": rng.integers(-128, 128, (2, 8, 30), np.int8)}
+    weight = graph.relu(graph.constant("w", normal((3, 3, 8, 8))))
+    hidden = graph.conv(graph.input("x", (2, 9, 10, 8)), weight, layout="NHWC", weight_layout="HWCN")
+    up = graph.constant("up", normal((7, 4, 2, 2)))
+    graph.output("y", graph.conv_transpose(graph.silu(hidden), up, stride=2))
+    filters = graph.constant("filters", rng.integers(-128, 128, (8, 8, 3), np.int8))
+    graph.output("z", graph.conv(graph.input("q", (2, 8, 30), "int8"), filters, out_dtype="int8"))
+    tuned = gcv.plan(graph, device=device, algorithm="direct").tune(inputs, trials=2)
+    assert [row.reason.startswith("tuned") for row in tuned.explain() if row.chosen] == [True] * 3
+    assert_matches_reference(graph, tuned.run(inputs), inputs, 2e-5)

@@ -86,6 +86,15 @@ def test_a_choice_is_for_its_problem_options_device_and_kernels(default_store, m
     assert {row.reason for row in [*others, winner()]} == {"the fastest that fits"}
 
 
+def test_a_later_algorithm_of_cublaslt_is_for_its_version_alone(default_store, monkeypatch):
+    monkeypatch.setattr(store, "_cublas_version", lambda: "13.0")
+    remember(default_store)
+    assert winner().reason == "from the tuning store"
+    monkeypatch.setattr(store, "_cublas_version", lambda: "13.1")
+    remember(default_store, tolerance=1e-4)
+    assert winner().reason == "the fastest that fits"
+
+
 def test_a_copy_serves_the_same_model_in_another_slot(default_store, tmp_path):
     remember(default_store)
     (tmp_path / "tuning.json").write_bytes(default_store.read_bytes())

@@ -11,10 +11,14 @@ from graphconv.planning.planner import assemble
 from graphconv.planning.schedule import Schedule
 from graphconv.solvers.base import Variant
 
-# A variant is hopeless beyond these multiples of another's predicted time. The cost model errs less
-# between variants of one solver and engine than across them.
+# A variant is hopeless beyond these multiples of another's predicted time.
 _HOPELESS_BESIDE_ITS_KIN = 1.35
 _HOPELESS = 3.0
+
+
+def kind_of(option: Estimate) -> object:
+    """Variants of one solver and engine share their kernels' strengths, and their cost model's errors."""
+    return type(option.variant), option.variant.engine
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,11 @@ class Layer:
         return assemble(program, self.request.task.device, [Choice(bare, self.request, option)])
 
     def _kinds(self) -> list[list[Estimate]]:
-        """The permitted variants by solver and engine, and all by predicted time."""
+        """The permitted variants by kind, and all by predicted time."""
         options = self._within_limits(offer.variant for offer in self.request.offers if offer.variant)
         kinds: dict[object, list[Estimate]] = {}
         for option in sorted(options, key=lambda option: option.seconds):
-            kinds.setdefault((type(option.variant), option.variant.engine), []).append(option)
+            kinds.setdefault(kind_of(option), []).append(option)
         return list(kinds.values())
 
     def _within_limits(self, variants: Iterable[Variant]) -> list[Estimate]:

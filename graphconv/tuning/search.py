@@ -1,6 +1,7 @@
 """The search for one convolution's fastest candidate that keeps the tolerance on the data at hand."""
 
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -13,15 +14,18 @@ from numpy.typing import NDArray
 from graphconv.planning.estimates import Estimate
 from graphconv.planning.tuned import Trial
 from graphconv.runtime.rig import Rig, Runner
-from graphconv.tuning.layers import Layer
+from graphconv.tuning.layers import Layer, kind_of
 from graphconv.tuning.sampling import SampledReference
 
 _SAMPLES = 3
 # One sample is enough of a candidate that takes this many times the leader's time.
 _FAR_BEHIND = 1.5
-# The variants whose alternatives are tried, and how far behind the leader they may be.
+# How many variants try their other settings at a time; and how far behind the leader one may be, if it is
+# the best of its kind and if it is not.
 _BEST_FEW = 3
 _WITHIN_REACH = 1.3
+_CLOSE = 1.08
+_LATECOMERS = 8
 _FINALISTS = 4
 _FINAL_SECONDS = 0.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 16
@@ -82,9 +86,12 @@ class Search:
         variants = layer.variants(self._ranking()[0].estimate)
         self._compile_ahead([*variants, *spare])
         self._try_each(variants, Budget((time.monotonic() + budget.deadline) / 2, budget.trials / 2))
-        while untried := self._untried([*layer.alternatives(self._best_few(variants)), *variants]):
-            self._compile_ahead(untried)
-            if not self._try_each(untried, budget):
+        while True:
+            alternatives = layer.alternatives(self._best_few(variants))
+            self._compile_ahead([*alternatives, *variants])
+            # A few of the variants left join each batch, so that a late leader still gets its own turn.
+            batch = self._untried([*alternatives, *self._untried(variants)[:_LATECOMERS]])
+            if not batch or not self._try_each(batch, budget):
                 break
         self._rig.compile_ahead([])
         return self._final()
@@ -106,15 +113,23 @@ class Search:
         return sorted(passed, key=_seconds)
 
     def _best_few(self, variants: Sequence[Estimate]) -> list[Estimate]:
-        """Of the variants as their solvers offer them. One that failed to run may do with other settings."""
-        reach = _WITHIN_REACH * _seconds(self._ranking()[0])
+        """Of the variants as their solvers offer them, those with settings left to try.
+
+        The best of each kind comes first, or near twins would take all the places. One that failed to run
+        comes last: it may do with other settings.
+        """
+        lead = _seconds(self._ranking()[0])
         offered = dict.fromkeys([self._layer.starters[0], *variants])
-        tried = [self.trials[option] for option in offered if option in self.trials]
-        near = sorted(
-            (trial for trial in tried if not trial.fault and _seconds(trial) <= reach), key=_seconds
-        )
+        tried = sorted((self.trials[option] for option in offered if option in self.trials), key=_seconds)
+        near = [trial for trial in tried if not trial.fault and _seconds(trial) <= _WITHIN_REACH * lead]
+        kinds: dict[object, Trial] = {}
+        for trial in near:
+            kinds.setdefault(kind_of(trial.estimate), trial)
+        close = [trial for trial in near if _seconds(trial) <= _CLOSE * lead]
         failed = [trial for trial in tried if trial.seconds is None and trial.error is None]
-        return [trial.estimate for trial in [*near, *failed][:_BEST_FEW]]
+        options = dict.fromkeys(trial.estimate for trial in [*kinds.values(), *close, *failed])
+        unfinished = (option for option in options if self._untried(self._layer.alternatives([option])))
+        return list(itertools.islice(unfinished, _BEST_FEW))
 
     def _try_each(self, options: Sequence[Estimate], budget: Budget) -> bool:
         """In order, but for those that the compiler keeps waiting. Whether the budget was enough."""

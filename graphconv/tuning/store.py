@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from graphconv.devices import Device
+from graphconv.engines import Engine
 from graphconv.errors import warn
 from graphconv.planning.tuned import TunedChoice, VariantId
 from graphconv.sizes import format_bytes
@@ -74,6 +75,9 @@ def save(path: Path, device: Device, key: str, choice: TunedChoice) -> bool:
         "keeps_filters": choice.keeps_filters,
         "seconds": choice.seconds,
     }
+    # Another cuBLASLt ranks its algorithms otherwise, and may have fewer.
+    if choice.variant.engine == Engine.CUBLASLT and any(value for _, value in choice.variant.settings):
+        entry["cublas"] = _cublas_version()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _lock(path):
@@ -105,6 +109,14 @@ def _cpu_model() -> str | None:
 
 
 @functools.cache
+def _cublas_version() -> str | None:
+    """From the package's metadata, as planning must not load the library."""
+    import importlib.metadata
+
+    return next((package.version for package in importlib.metadata.distributions(name="nvidia-cublas")), None)
+
+
+@functools.cache
 def _digest(pattern: str) -> str:
     sources = (path.read_text("utf-8") for path in sorted(_PACKAGE.glob(pattern)))
     return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
@@ -127,6 +139,8 @@ def _choices(path: Path, stamp: object) -> dict[tuple[str, str], dict[str, Tuned
         return {}
     choices: dict[tuple[str, str], dict[str, TunedChoice]] = {}
     for entry in entries:
+        if entry.get("cublas") and entry["cublas"] != _cublas_version():
+            continue
         variant = VariantId(entry["variant"], entry["engine"], tuple(sorted(entry["settings"].items())))
         choices.setdefault((entry["device"], entry["kernels"]), {})[entry["convolution"]] = TunedChoice(
             variant, entry["in_flight"], entry["keeps_filters"], float(entry["seconds"])
