@@ -1,16 +1,15 @@
 """The forms in which implicit GEMM takes its operands, and the steps that put a tensor into one."""
 
+from dataclasses import replace
 from enum import StrEnum
 
 from graphconv.devices import Device
 from graphconv.dtypes import DType
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.implicit_gemm import Operand
-from graphconv.nodes.operand_pack import CHUNK, OperandPack
-from graphconv.nodes.range_scan import RangeScan, parts_per_sample
+from graphconv.nodes.operand_pack import CHUNK, OperandPack, OperandRepair, PackGrid
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site
-from graphconv.solvers.rearranging import dense_samples
 from graphconv.tensors import TensorSpec
 
 
@@ -50,24 +49,24 @@ def prepare_operand(
     ):
         return Operand(source), []
 
-    steps: list[Step] = []
-    peaks = exponents = None
-    if source.spec.dtype is DType.FLOAT32:
-        if not one_scale:
-            source, steps = dense_samples(site, role, source, device)
-        scanned = source.view((1, source.spec.size), (source.spec.size, 1)) if one_scale else source
-        peaks_shape = (scanned.spec.shape[0], parts_per_sample(scanned.spec, device.processors))
-        peaks = site.new_buffer(f"{role}_peaks", TensorSpec.dense(peaks_shape, DType.FLOAT32))
-        exponents = site.new_buffer(f"{role}_scales", TensorSpec.dense(spec.shape[:1], DType.INT32))
-        steps.append(Step.whole(RangeScan(operation=site.operation, label=role, x=scanned, peaks=peaks)))
+    samples = spec.shape[0]
+    grid = PackGrid(source.spec, groups, 1 if one_scale else samples, device.processors)
     pack = OperandPack(
         operation=site.operation,
         label=role,
         source=source,
         packed=site.new_buffer(f"{role}_packed", spec),
-        groups=groups,
+        grid=grid,
         split=form is OperandForm.SPLIT,
-        peaks=peaks,
-        exponents=exponents,
     )
-    return Operand(pack.packed, exponents), [*steps, Step.whole(pack)]
+    if source.spec.dtype is not DType.FLOAT32:
+        return Operand(pack.packed), [Step.whole(pack)]
+
+    pack = replace(
+        pack,
+        guesses=site.new_buffer(f"{role}_guesses", TensorSpec.dense((grid.scopes,), DType.INT32)),
+        peaks=site.new_buffer(f"{role}_peaks", TensorSpec.dense((grid.scopes, grid.parts), DType.FLOAT32)),
+    )
+    exponents = site.new_buffer(f"{role}_scales", TensorSpec.dense((samples,), DType.INT32))
+    repair = OperandRepair(operation=site.operation, label=role, pack=pack, exponents=exponents)
+    return Operand(pack.packed, exponents), [Step.whole(pack), Step.whole(repair)]

@@ -34,20 +34,14 @@ def copy_step(site: Site, label: str, source: Buffer, target: Buffer, device: De
     )
 
 
-def dense_samples(site: Site, role: str, source: Buffer, device: Device) -> tuple[Buffer, list[Step]]:
-    """A buffer with the source's values that a range scan can read, and its copy, if one is needed."""
-    spec = source.spec
-    if can_scan(spec):
-        return source, []
-    dense = site.new_buffer(
-        f"{role}_dense", TensorSpec.activations(spec.shape, spec.dtype, channels_last=spec.channels_last)
-    )
-    return dense, [copy_step(site, role, source, dense, device)]
-
-
 def with_dense_samples(site: Site, device: Device) -> tuple[Site, list[Step]]:
-    x, steps = dense_samples(site, "x", site.x, device)
-    return replace(site, problem=replace(site.problem, x=x.spec), x=x), steps
+    """The site with an x that the range scan can read, and the copy that makes it, if one is needed."""
+    x = site.problem.x
+    if can_scan(x):
+        return site, []
+    copy = site.new_buffer("samples", TensorSpec.activations(x.shape, x.dtype, channels_last=x.channels_last))
+    step = copy_step(site, "gather", site.x, copy, device)
+    return replace(site, problem=replace(site.problem, x=copy.spec), x=copy), [step]
 
 
 def split_groups(buffer: Buffer, axis: int, groups: int) -> Buffer:
