@@ -1,10 +1,15 @@
 """Tuning on the real devices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import graphconv as gcv
 from graphconv.errors import TuningWarning
+from graphconv.planning.estimates import estimate
+from graphconv.planning.planner import assemble
+from graphconv.planning.verifier import verify
 from tests.harness import assert_matches_reference, conv_graph, normal, residual_tower, run_poisoned
 
 pytestmark = pytest.mark.filterwarnings("error::graphconv.errors.TuningWarning")
@@ -86,3 +91,19 @@ def test_a_graph_of_every_kind_of_source_is_tuned(device):
     tuned = gcv.plan(graph, device=device, algorithm="direct").tune(inputs, trials=2)
     assert [row.reason.startswith("tuned") for row in tuned.explain() if row.chosen] == [True] * 3
     assert_matches_reference(graph, tuned.run(inputs), inputs, 2e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_4x4_fp32", "implicit_gemm", "direct"])
+@pytest.mark.parametrize("budget", [None, 150_000])
+def test_the_cpus_other_settings_compute_the_same(algorithm, budget):
+    x = normal((4, 32, 40, 40), channels_last=True)
+    graph = conv_graph(x, W, normal((32,)), padding=1, activation="relu")
+    usual = gcv.plan(graph, device="cpu", threads=2, algorithm=algorithm)._schedule
+    (choice,), sizes = usual.choices, set()
+    for variant in choice.estimate.variant.alternatives():
+        option = estimate(choice.request.task, variant, True, budget)
+        schedule = assemble(usual.program, usual.device, [replace(choice, estimate=option)])
+        verify(schedule)
+        assert_matches_reference(graph, run_poisoned(gcv.Plan(schedule), {"x": x}, "cpu"), {"x": x}, 1e-5)
+        sizes.add(schedule.workspace.size)
+    assert len(sizes) > 2 if budget is None else max(sizes) <= budget

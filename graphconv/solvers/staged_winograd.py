@@ -47,7 +47,20 @@ class WinogradVariant(Variant):
         return self.tiling.variant_name(self.domain)
 
 
+@dataclass(frozen=True)
 class Forward(WinogradVariant):
+    slice_tiles: int | None = None  # on the CPU, where tuning has set it
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return super().settings if self.slice_tiles is None else {"slice_tiles": self.slice_tiles}
+
+    def alternatives(self) -> Iterator[Variant]:
+        if self.device.is_gpu or self.tiling.tiles == 0:
+            return super().alternatives()
+        sizes = winograd_cpu.slices_worth_timing(self.problem, self.tiling, self.device)
+        return (replace(self, slice_tiles=size) for size in (None, *sizes) if size != self.slice_tiles)
+
     @property
     def error(self) -> float:
         problem = self.problem
@@ -65,7 +78,7 @@ class Forward(WinogradVariant):
             return []
         if self.device.is_gpu:
             return winograd_gpu.arrange(site, self.tiling, self.domain, self.gemm, self.device, in_flight)
-        return winograd_cpu.arrange(site, self.tiling, self.domain, self.device, in_flight)
+        return winograd_cpu.arrange(site, self.tiling, self.domain, self.device, in_flight, self.slice_tiles)
 
 
 class WeightGradient(WinogradVariant):

@@ -13,6 +13,7 @@ from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.cpu import layout
 from graphconv.nodes.range_scan import parts_per_sample
+from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div, round_up
 from graphconv.solvers import cpu_cost
 from graphconv.solvers.base import Site
@@ -29,18 +30,34 @@ _AMPLE_ROWS = 256
 _LEAST_SECONDS_PER_THREAD = 2 * cpu_cost.WAKE_SECONDS
 
 
-def arrange(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
+def arrange(
+    site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int, slice_tiles: int | None
+) -> list[Step]:
+    """A slice of all the tiles runs the stages apart. With no `slice_tiles`, the cost model decides."""
     site, copies = with_dense_samples(site, device) if domain.is_scaled else (site, [])
-    return copies + _stages(site, tiling, domain, device, in_flight)
+    return copies + _stages(site, tiling, domain, device, in_flight, slice_tiles)
 
 
-def _stages(site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int) -> list[Step]:
+def slices_worth_timing(problem: ConvProblem, tiling: Tiling, device: Device) -> list[int]:
+    """The size of a cache is a guess, so these lie around the slice that it suggests."""
+    share = ceil_div(tiling.tiles, device.processors)
+    usual = min(_preferred_rows(problem, tiling, device), share)
+    sizes = [size for size in (usual // 2, usual * 2, usual // 4, usual * 4) if layout.LANES <= size < share]
+    return list(dict.fromkeys([*sizes, share, tiling.tiles]))
+
+
+def _stages(
+    site: Site, tiling: Tiling, domain: Domain, device: Device, in_flight: int, slice_tiles: int | None
+) -> list[Step]:
     threads = useful_threads(site, tiling, device)
-    rows = _preferred_rows(site, tiling, device)
+    rows = slice_tiles or _preferred_rows(site.problem, tiling, device)
     if in_flight < tiling.tiles:
         threads = min(threads, in_flight)
         return _in_slices(site, tiling, domain, device, threads, min(rows, in_flight // threads))
-    if threads > 1 and tiling.tiles < threads * _AMPLE_ROWS and not domain.is_scaled:
+    can_run_apart = threads > 1 and not domain.is_scaled
+    if can_run_apart and slice_tiles == tiling.tiles:
+        return _apart(site, tiling, domain, device, threads)
+    if can_run_apart and slice_tiles is None and tiling.tiles < threads * _AMPLE_ROWS:
         # A trial must not use up the buffers' names.
         trial = replace(site, names=UniqueNames())
         apart = _seconds(_apart(trial, tiling, domain, device, threads), device)
@@ -61,9 +78,8 @@ def useful_threads(site: Site, tiling: Tiling, device: Device) -> int:
     return max(1, min(device.processors, int(seconds / _LEAST_SECONDS_PER_THREAD)))
 
 
-def _preferred_rows(site: Site, tiling: Tiling, device: Device) -> int:
+def _preferred_rows(problem: ConvProblem, tiling: Tiling, device: Device) -> int:
     """As many tiles as a thread's cache holds of V and M; or more, until they outweigh U twice over."""
-    problem = site.problem
     depth, columns = tiling.pieces * problem.group_in_channels, problem.group_out_channels
     row_length = sum(round_up(problem.groups * length, layout.LANES) for length in (depth, columns))
     cached = device.cache_bytes // (tiling.positions * row_length * layout.FLOAT_BYTES)
