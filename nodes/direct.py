@@ -99,7 +99,7 @@ class WeightThreads(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Direct(Node):
+class DirectNode(Node):
     """The node is one unit."""
 
     kind = "direct"
@@ -157,7 +157,7 @@ class _ConvArguments(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DirectConv(_Direct):
+class DirectConv(DirectNode):
     """Forward, or the data gradient. `second` lies as (filter..., source channel, result channel)."""
 
     def cuda_launch(self, span: Span) -> Launch:
@@ -217,7 +217,7 @@ class _WeightsArguments(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DirectWeightGradient(_Direct):
+class DirectWeightGradient(DirectNode):
     """Each `ways` of the writer's splits interleave on one run of dy's points."""
 
     ways: int

@@ -72,7 +72,8 @@ GRAPHS = {
     "fused winograd": convolution(
         ["winograd_fused", "direct"], "float16", NHWC, shape=(8, 64, 32, 32), tail="relu"
     ),
-    "direct": convolution("direct", "float16", NHWC, groups=16, tail="relu"),
+    "direct": convolution("direct", "float16", NHWC, groups=16, dilation=2, tail="relu"),
+    "direct sliding": convolution("direct_fp32_sliding", "bfloat16", NHWC, groups=16, tail="silu"),
     "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
     "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
     "transposed weights": convolution("direct", "float16", NCHW, shape=(1, 64, 4, 4)),

@@ -22,6 +22,7 @@ CASES = [
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm", "bfloat16", 136, 1, 1),
     ("direct", "float16", 48, 48, 1),
+    ("direct", "bfloat16", 48, 48, 2),
     ("direct", "float32", 12, 2, 2),
 ]
 

@@ -1,17 +1,19 @@
 """Direct convolution on a GPU. It takes every problem, and wins where a group has very few channels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphconv.arithmetic import SUM_ERROR
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
-from graphconv.nodes import direct, geometry
-from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes import depthwise, direct, geometry
+from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.nodes.launches import INDEX_LIMIT, WARP
+from graphconv.nodes.result_writer import ResultWriter
 from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import ceil_div
+from graphconv.solvers import gpu_cost
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.rearranging import copy_step, split_groups
 from graphconv.solvers.split_reduction import split_writer
@@ -67,10 +69,12 @@ class DirectVariant(Variant):
         weights, copy = _weights_by_tap(site, self.device)
         writer, _ = split_writer(site, 1)
         source = site.x if self.problem.direction is Direction.FORWARD else site.y
-        node = direct.DirectConv(
+        return [copy, Step.whole(self._convolution(site, source, weights, writer))]
+
+    def _convolution(self, site: Site, source: Buffer, weights: Buffer, writer: ResultWriter) -> Node:
+        return direct.DirectConv(
             operation=site.operation, problem=self.problem, first=source, second=weights, writer=writer
         )
-        return [copy, Step.whole(node)]
 
     def _weight_gradient(self, site: Site, splits: int) -> list[Step]:
         along_channels = direct.WeightThreads.of(self.problem).along_channels
@@ -104,6 +108,40 @@ class RepackedVariant(DirectVariant):
         return copies + super().lower(replace(site, problem=self.problem, x=x, y=y), in_flight)
 
 
+@dataclass(frozen=True)
+class SlidingVariant(DirectVariant):
+    """Depthwise at stride 1, with `points` results along W to a thread."""
+
+    points: int
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_sliding"
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return {"points": self.points}
+
+    def alternatives(self) -> Iterator[Variant]:
+        ranked = _ranked_run_lengths(self.problem, self.device)
+        return (replace(self, points=points) for points in ranked if points != self.points)
+
+    def _convolution(self, site: Site, source: Buffer, weights: Buffer, writer: ResultWriter) -> Node:
+        return depthwise.SlidingDepthwise(
+            operation=site.operation,
+            problem=self.problem,
+            first=source,
+            second=weights,
+            writer=writer,
+            points=self.points,
+        )
+
+
+def _ranked_run_lengths(problem: ConvProblem, device: Device) -> list[int]:
+    lengths = (n for n in depthwise.run_lengths(problem) if depthwise.thread_count(problem, n) <= INDEX_LIMIT)
+    return sorted(lengths, key=lambda points: gpu_cost.sliding_seconds(problem, points, device))
+
+
 class GpuDirect(Solver):
     name = "direct"
 
@@ -118,6 +156,8 @@ class GpuDirect(Solver):
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         yield DirectVariant(problem, device)
+        if lengths := _ranked_run_lengths(problem, device):
+            yield SlidingVariant(problem, device, lengths[0])
         if problem.direction is Direction.BACKWARD_WEIGHTS and problem.x.size and not problem.x.channels_last:
             x, y = (TensorSpec.activations(t.shape, t.dtype, channels_last=True) for t in problem.sources)
             yield RepackedVariant(replace(problem, x=x, y=y), device)

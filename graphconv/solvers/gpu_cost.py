@@ -6,10 +6,10 @@ The rates come from the device. The constants are what the rates leave unexplain
 import math
 
 from graphconv.devices import Device
-from graphconv.nodes import geometry
+from graphconv.nodes import depthwise, geometry
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
-from graphconv.nodes.direct import POINTS_PER_THREAD, DirectConv, DirectWeightGradient, Lanes
+from graphconv.nodes.direct import POINTS_PER_THREAD, THREADS, DirectConv, DirectWeightGradient, Lanes
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
 from graphconv.nodes.hopper_batched_gemm import HopperBatchedGemm
@@ -18,6 +18,7 @@ from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
 from graphconv.nodes.winograd_fused import FusedWinograd
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
+from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div
 from graphconv.solvers import hopper_cost
 from graphconv.tensors import TensorSpec
@@ -58,6 +59,10 @@ def _seconds(node: Node, units: int, device: Device) -> float:
         return max(on_chip, node.bytes_moved / device.bandwidth)
     if isinstance(node, DirectConv | DirectWeightGradient):
         return math.hypot(_direct_seconds(node, device), node.bytes_moved / device.bandwidth)
+    if isinstance(node, depthwise.SlidingDepthwise):
+        return math.hypot(
+            sliding_seconds(node.problem, node.points, device), node.bytes_moved / device.bandwidth
+        )
     whole = device.roofline_seconds(node.flops, node.bytes_moved, tensor_cores=node.uses_tensor_cores)
     return (
         (whole / _STREAMING_EFFICIENCY + _transposing_flops(node) / device.fp32_flops) * units / node.extent
@@ -123,3 +128,14 @@ def _direct_seconds(node: DirectConv | DirectWeightGradient, device: Device) -> 
     else:
         steps = geometry.most_taps(problem) * geometry.group_channels(problem)[0] / lanes.terms
     return max(instructions * node.flops / device.fp32_flops, steps * _LOAD_SECONDS)
+
+
+def sliding_seconds(problem: ConvProblem, points: int, device: Device) -> float:
+    """Counted from the kernel's instructions, in rounds of one block to a multiprocessor."""
+    *slower, taps = problem.filter_shape
+    lanes, rows = depthwise.lanes_of(problem), math.prod(slower)
+    per_load = 4 + (lanes if problem.sources[0].dtype.itemsize == 2 else 0)
+    instructions = rows * (points * taps * lanes + (points + 2 * taps - 1) * per_load) + 10 * points + 100
+    at_once = THREADS * device.processors
+    threads = ceil_div(depthwise.thread_count(problem, points), at_once) * at_once
+    return math.hypot(2 * instructions * threads / device.fp32_flops, rows * _LOAD_SECONDS)
