@@ -227,6 +227,22 @@ def test_equal_layers_are_timed_once_and_each_is_checked_on_its_own_data(script)
         assert [choice.estimate.variant for choice in again._schedule.choices] == [second] * 4
 
 
+def test_the_guess_for_each_of_two_equal_layers_is_timed(script, monkeypatch):
+    """Here a residual makes Winograd look slow."""
+
+    def biased(task, variant, *rest):
+        option = estimates.estimate(task, variant, *rest)
+        is_slowed = task.residual is not None and variant.name.startswith("winograd")
+        return replace(option, seconds=1.0) if is_slowed else option
+
+    monkeypatch.setattr(choice, "estimate", biased)
+    monkeypatch.setattr(choice, "_options", choice._options.__wrapped__)
+    plan = plan_of(residual_tower(1, X.shape), algorithm=["winograd_4x4", "implicit_gemm"])
+    plan.tune({"x": X}, trials=1)
+    names = ["winograd_4x4_fp32", "implicit_gemm_im2col"]
+    assert [variant.name for variant in script.variants] == [row.variant for row in winners(plan)] == names
+
+
 def test_zeros_are_replaced(script):
     plan_of().tune({"x": np.zeros_like(X)}, trials=1)
     assert script.loaded[0]["first"].std() == pytest.approx(1, rel=0.05)

@@ -25,7 +25,7 @@ def kind_of(option: Estimate) -> object:
 class Layer:
     request: Request  # its budget is the workspace that a candidate may take
     constant_budget: int | None
-    starters: tuple[Estimate, ...]  # the cost model's choice, then any tuned earlier
+    starters: tuple[Estimate, ...]  # the cost model's choices, then any tuned earlier
 
     def variants(self, beside: Estimate) -> list[Estimate]:
         """Those that might beat `beside`: the best of each kind, then the rest, by predicted time."""
@@ -46,7 +46,7 @@ class Layer:
 
     def alternatives(self, options: Iterable[Estimate]) -> list[Estimate]:
         """The other settings of each, taken in turns."""
-        lists = [self._within_limits(option.variant.alternatives()) for option in options]
+        lists = [self.within_limits(option.variant.alternatives()) for option in options]
         return [option for turn in itertools.zip_longest(*lists) for option in turn if option is not None]
 
     def schedule(self, option: Estimate) -> Schedule:
@@ -62,23 +62,23 @@ class Layer:
 
     def _kinds(self) -> list[list[Estimate]]:
         """The permitted variants by kind, and all by predicted time."""
-        options = self._within_limits(offer.variant for offer in self.request.offers if offer.variant)
+        options = self.within_limits(offer.variant for offer in self.request.offers if offer.variant)
         kinds: dict[object, list[Estimate]] = {}
         for option in sorted(options, key=lambda option: option.seconds):
             kinds.setdefault(kind_of(option), []).append(option)
         return list(kinds.values())
 
-    def _within_limits(self, variants: Iterable[Variant]) -> list[Estimate]:
+    def within_limits(self, variants: Iterable[Variant]) -> list[Estimate]:
         request, options = self.request, []
         for variant in variants:
             if request.objection_to(variant) is not None:
                 continue
             option = estimate(request.task, variant, request.constant_filter, request.budget)
-            if not self._keeps_constant_budget(option):
+            if not self.keeps_constant_budget(option):
                 option = estimate(request.task, variant, False, request.budget)
-            if self._keeps_constant_budget(option) and request.has_room_for(option):
+            if self.keeps_constant_budget(option) and request.has_room_for(option):
                 options.append(option)
         return options
 
-    def _keeps_constant_budget(self, option: Estimate) -> bool:
+    def keeps_constant_budget(self, option: Estimate) -> bool:
         return self.constant_budget is None or option.kept_bytes <= self.constant_budget

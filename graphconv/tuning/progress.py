@@ -9,10 +9,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from graphconv.reports.wording import clip, visible
 
+# Takes a convolution's name, and how many layers are done.
+Show = Callable[[str, float], None]
+
 
 @contextlib.contextmanager
-def progress_bar(layers: int) -> Iterator[Callable[[str, float], None]]:
-    """Gives a function that takes a convolution's name, and how many layers are done."""
+def progress_bar(layers: int) -> Iterator[Show]:
     console = Console(stderr=True)
     is_seen = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
     if not is_seen:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from graphconv.runtime.executor import random_array
 from graphconv.tuning import store
 from graphconv.tuning.activations import convolution_sources
 from graphconv.tuning.layers import Layer
-from graphconv.tuning.progress import progress_bar
+from graphconv.tuning.progress import Show, progress_bar
 from graphconv.tuning.search import Budget, Search
 
 SECONDS_PER_LAYER = 8.0
@@ -44,9 +44,11 @@ def tune(
     tuning = _Tuning(schedule, options)
     if seconds is None:
         seconds = SECONDS_PER_LAYER * len(tuning.equals) if trials is None else math.inf
+    budget = Budget(began + seconds, trials or math.inf)
     with progress_bar(len(tuning.equals)) as show:
-        while not tuning.walk(inputs, Budget(began + seconds, trials or math.inf), show):
-            pass
+        tuning.walk(inputs, budget, show)
+        while not tuning.is_settled:
+            tuning.walk(inputs, budget, show)
     if left := [equals[0].operation.name for key, equals in tuning.equals.items() if key not in tuning.seen]:
         warn(
             f"tune: the time ran out before {len(left)} of {len(tuning.equals)} distinct convolutions, "
@@ -76,39 +78,35 @@ class _Tuning:
         self.tuned = dict(options.tuned)
         self.seen: set[str] = set()
 
-    def walk(
-        self, inputs: Mapping[str, NDArray[Any]], budget: Budget, show: Callable[[str, float], None]
-    ) -> bool:
-        """Whether every winner is now known to keep the tolerance on the data of all its equal layers."""
+    def walk(self, inputs: Mapping[str, NDArray[Any]], budget: Budget, show: Show) -> None:
+        """Search for each layer not yet seen, and again for one whose winner fails on an equal's data."""
         for conv, sources in convolution_sources(self._untuned, inputs, self._choice_of):
             key = self._keys.get(conv)
-            if key is None:
-                continue
-            now, done = time.monotonic(), len(self.seen)
-            show(conv.name, done)
-            if key in self.seen:
-                if key not in self._checked or self._passes(conv, sources):
-                    continue
-            elif self.seen and now >= budget.deadline:
-                continue
-            self.seen.add(key)
-            share = (budget.deadline - now) / (len(self.equals) - len(self.seen) + 1)
-            self._search(
-                conv,
-                sources,
-                Budget(now + share, budget.trials),
-                lambda spent, name=conv.name, done=done: show(name, done + spent),  # type: ignore[misc]
-            )
+            show(conv.name, len(self.seen))
+            if key in self._checked:
+                if not self._passes(conv, sources):
+                    self._search(conv, sources, budget, show)
+            elif key is not None and key not in self.seen and not self._is_out_of_time(budget):
+                self._search(conv, sources, budget, show)
+            if self.is_settled and (self._is_out_of_time(budget) or self.seen == self.equals.keys()):
+                return
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every winner is known to keep the tolerance on the data of all its equal layers."""
         return all(len(checked) == len(self.equals[key]) for key, checked in self._checked.items())
 
-    def _search(
-        self, conv: Convolution, sources: _Sources, budget: Budget, report: Callable[[float], None]
-    ) -> None:
-        key = self._keys[conv]
-        layer = self._layer(key)
+    def _is_out_of_time(self, budget: Budget) -> bool:
+        return bool(self.seen) and time.monotonic() >= budget.deadline
+
+    def _search(self, conv: Convolution, sources: _Sources, budget: Budget, show: Show) -> None:
+        key, now = self._keys[conv], time.monotonic()
+        self.seen.add(key)
+        layer, done = self._layer(key), len(self.seen) - 1
+        share = replace(budget, deadline=now + (budget.deadline - now) / (len(self.equals) - done))
         with contextlib.closing(make_rig(self._untuned.device)) as rig:
-            search = Search(layer, rig, _telling(conv, sources), report)
-            winner = search.run(budget, self._rejected[key])
+            search = Search(layer, rig, _telling(conv, sources), lambda spent: show(conv.name, done + spent))
+            winner = search.run(share, self._rejected[key])
         guess = search.trials.pop(layer.starters[0])
         trials, where = (guess, *search.trials.values()), f"tune: {conv.kind} {conv.name!r}"
         if winner is None:
@@ -156,12 +154,9 @@ class _Tuning:
         """A winner is stored as soon as it is sure, so that an interruption loses little."""
         key = self._keys[conv]
         self._checked[key].add(conv)
-        is_sure = len(self._checked[key]) == len(self.equals[key])
-        if (
-            is_sure
-            and self._store
-            and not store.save(self._store, self._untuned.device, key, self.tuned[key])
-        ):
+        if self._store is None or len(self._checked[key]) < len(self.equals[key]):
+            return
+        if not store.save(self._store, self._untuned.device, key, self.tuned[key]):
             self._store = None  # one warning is enough
 
     def _layer(self, key: str) -> Layer:
@@ -178,16 +173,17 @@ class _Tuning:
             )
             room = limit - self._untuned.persistent.size - growth
             constant_budget = (sum(choice.estimate.kept_bytes for choice in equals) + room) // len(equals)
-        earlier = (
-            tuned_option(replace(request, tuned=found.get(key)))
-            for found in (self._options.tuned, self._stored)
-        )
-        fitting = (
-            option
-            for option in earlier
-            if option is not None and (constant_budget is None or option.kept_bytes <= constant_budget)
-        )
-        return Layer(request, constant_budget, tuple(dict.fromkeys([tightest.estimate, *fitting])))
+        layer = Layer(request, constant_budget, ())
+        # A residual can change the cost model's mind, so equal layers need not start out alike.
+        guesses = layer.within_limits(dict.fromkeys(choice.estimate.variant for choice in equals))
+        found = (choices.get(key) for choices in (self._options.tuned, self._stored))
+        earlier = filter(None, (tuned_option(replace(request, tuned=tuned)) for tuned in found))
+        starters = [
+            tightest.estimate,
+            *(option for option in guesses if option.variant != tightest.estimate.variant),
+            *filter(layer.keeps_constant_budget, earlier),
+        ]
+        return replace(layer, starters=tuple(dict.fromkeys(starters)))
 
     def _workspace_budget(self, choice: Choice) -> int | None:
         limit = self._options.workspace_limit
