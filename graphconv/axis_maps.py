@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Kernels count places on an axis in 32 bits, with room for sums of two.
+LONGEST_AXIS = 2**30 - 1
+
 
 class Taps(NamedTuple):
     """Each output takes `counts` elements, `step` apart. All but the first have one weight."""

@@ -83,7 +83,7 @@ def _run_bare(schedule: Schedule, choice: Choice, first: NDArray[Any], second: N
 
     problem = choice.operation.problem
     sources = Value("first", problem.sources[0]), Value("second", problem.sources[1])
-    bare = Convolution("conv", problem, *sources, Value("y", problem.result))
+    bare = Convolution("conv", problem, *sources, Value("y", problem.result.without_gaps()))
     program = Program((bare.first, bare.second), (), (bare,), {"y": bare.result})
     estimate = replace(choice.estimate, keeps_filters=False)
     alone = assemble(program, schedule.device, [replace(choice, operation=bare, estimate=estimate)])

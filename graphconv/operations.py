@@ -50,10 +50,11 @@ class Convolution:
     epilogue: Epilogue = field(default_factory=Epilogue)
     algorithm: tuple[str, ...] | None = None  # None leaves it to the plan, like tolerance
     tolerance: float | None = None
-    fused: tuple[str, ...] = ()  # the operations that the epilogue took over
+    fused: tuple[str, ...] = ()  # the operations that this one took over
     kind: str = "conv"  # the Graph method that made it
     # How the problem sees the sources and the result; the residual is seen as the result is.
     layouts: tuple[AnyLayout | None, ...] = (None, None, None)
+    shares_filters: bool = False  # with other convolutions, wherever they transform the weight alike
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -138,6 +139,14 @@ class Pad(_OfOneSource):
     mode: PadMode = PadMode.CONSTANT
     value: float = 0.0
 
+    @property
+    def is_spatial(self) -> bool:
+        return (
+            3 <= len(self.amounts) <= 5
+            and self.amounts[:2] == ((0, 0), (0, 0))
+            and all(self.source.shape[1:])
+        )
+
     def axis_map(self, axis: int) -> Shift:
         return Shift(self.source.shape[axis], self.result.shape[axis], self.amounts[axis][0], self.mode)
 
@@ -208,3 +217,7 @@ class Program:
     constants: tuple[Constant, ...]
     operations: tuple[Operation, ...]
     outputs: dict[str, Value]
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (*self.inputs, *self.constants, *(operation.result for operation in self.operations))

@@ -80,6 +80,11 @@ class TensorSpec:
             for size, ours, theirs in zip(self.shape, self.strides, strides, strict=True)
         )
 
+    def without_gaps(self) -> "TensorSpec":
+        return (
+            self if self.span_bytes == self.nbytes else TensorSpec.dense(self.shape, self.dtype, self.order)
+        )
+
     def permuted(self, axes: Sequence[int]) -> "TensorSpec":
         shape, strides = (tuple(given[axis] for axis in axes) for given in (self.shape, self.strides))
         return TensorSpec(shape, self.dtype, strides)

@@ -175,3 +175,13 @@ def residual_tower(blocks=2, shape=(2, 16, 12, 12), dtype="float32", *, channels
         value = graph.relu(graph.add(graph.conv(hidden, weight(2 * block + 1), padding=1), value))
     graph.output("y", value)
     return graph
+
+
+def around_convolutions(dtype, channels_last):
+    """It reaches each kernel of the other operations, at sizes that divide no block."""
+    graph = gcv.Graph()
+    x = graph.input("x", (2, 24, 13, 12), dtype, channels_last=channels_last)
+    normed = graph.silu(graph.group_norm(x, 3, graph.input("weight", (24,), dtype)))
+    resized = graph.interpolate(graph.max_pool(x, 3, stride=2, padding=1), (13, 12), mode="linear")
+    graph.output("y", graph.pad(graph.cat([normed, resized], dim=1), (1, 3, -1, 2)))
+    return graph

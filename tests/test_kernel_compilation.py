@@ -14,6 +14,7 @@ from graphconv.nodes.launches import Kernel, KernelLaunch
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
+from tests.harness import around_convolutions
 
 PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
 
@@ -78,6 +79,8 @@ GRAPHS = {
     "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
     "transposed weights": convolution("direct", "float16", NCHW, shape=(1, 64, 4, 4)),
     "add": elementwise("bfloat16", "bfloat16", (2, 8, 4, 4), "silu"),
+    "around nhwc": around_convolutions("bfloat16", NHWC),
+    "around nchw": around_convolutions("float32", NCHW),
     "broadcast add": elementwise("float16", "float32", (8, 1, 1), "leaky_relu"),
 }
 

@@ -184,7 +184,7 @@ def test_tied_weights_need_be_kept_only_once(target, workspace_limit):
     x, w = graph.input("x", (1, 64, 8, 8)), graph.constant("w", shape=(64, 64, 1, 1))
     for name in "abc":
         graph.output(name, graph.conv(x, w))
-    options = {"algorithm": "winograd_1x1_fp16", "tolerance": 1e-2, **target}
+    options = {"algorithm": "winograd_1x1_fp16", "tolerance": 1e-2, "fuse": False, **target}
     assert stated_smallest(graph, "constant_limit", 0, **options) == 64 * 64 * 4
     options["constant_limit"] = 64 * 64 * 4
     if workspace_limit == 0:

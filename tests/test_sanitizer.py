@@ -13,7 +13,7 @@ import graphconv as gcv
 from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
 from graphconv.runtime.executor import random_array
-from tests.harness import conv_graph, normal
+from tests.harness import around_convolutions, conv_graph, normal
 
 # The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
 CASES = [
@@ -46,6 +46,8 @@ def plans(device):
     if device != "cuda" or HAS_SKCUDA:
         graph = conv_graph(normal((2, 12, 9, 11)), normal((12, 12, 3, 3)))
         yield gcv.plan(graph, device=device, algorithm="winograd_2x2_fp32", gemm="skcuda")
+    for channels_last in (True, False):
+        yield gcv.plan(around_convolutions("float16", channels_last), device=device)
 
 
 def test_the_workload_reaches_every_kernel_file():
@@ -66,7 +68,7 @@ def test_the_sanitizer_is_clean(tool):
         command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
     )
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES) + HAS_SKCUDA} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 2} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

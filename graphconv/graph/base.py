@@ -51,7 +51,7 @@ class GraphBase:
                 parse_shape(shape, f"{what}: shape"), parse_dtype("float32" if dtype is None else dtype, what)
             )
             return self._register(Constant(self._claim(name), spec))
-        source = kind_of(array, what).to_numpy(array)
+        source = np.asarray(array) if isinstance(array, np.generic) else kind_of(array, what).to_numpy(array)
         stored = parse_dtype(source.dtype if dtype is None else dtype, what)
         spec = TensorSpec.dense(parse_shape(source.shape, what), stored)
         data = _converted_copy(source, stored, what)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphconv.axis_maps import PadMode
+from graphconv.axis_maps import LONGEST_AXIS, PadMode
 from graphconv.dtypes import DType
 from graphconv.errors import InvalidTypeError, InvalidValueError
 from graphconv.graph.base import GraphBase, common_dtype, label, spec_like
-from graphconv.graph.resampling import LONGEST_AXIS, check_lengths
+from graphconv.graph.resampling import check_lengths
 from graphconv.layouts import is_channels_last
 from graphconv.operations import Concatenation, Pad, Permutation, Reshape, Value
 from graphconv.problems import Padding

@@ -12,6 +12,7 @@ from graphconv.planning import packing, passes
 from graphconv.planning.choice import Choice, Request, choose, shrink_constants
 from graphconv.planning.dag import build_dag
 from graphconv.planning.lowering import constant_values, lower
+from graphconv.planning.lowering.homes import find_homes
 from graphconv.planning.options import PlanOptions
 from graphconv.planning.ordering import order_steps
 from graphconv.planning.schedule import Arena, Schedule, buffer_lives
@@ -22,11 +23,7 @@ from graphconv.sizes import format_bytes, round_up
 def make_schedule(program: Program, device: Device, options: PlanOptions) -> Schedule:
     if not program.outputs:
         raise InvalidValueError("plan: the graph has no outputs: name one with g.output(name, value)")
-    program = passes.drop_dead_operations(program)
-    program = passes.separate_outputs(program)
-    if options.fuse:
-        program = passes.fuse_epilogues(program)
-    return schedule_operations(program, device, options)
+    return schedule_operations(passes.prepare(program, fuse=options.fuse), device, options)
 
 
 def schedule_operations(program: Program, device: Device, options: PlanOptions) -> Schedule:
@@ -100,15 +97,16 @@ def _keep_tied_weights_once(choices: Sequence[Choice]) -> list[Choice]:
 def live_activations(program: Program, known: set[Value]) -> list[int]:
     """The workspace that values between operations take while each operation runs."""
     elsewhere = known | {*program.inputs, *program.outputs.values()}
-    ends = {
-        operand: index + 1
-        for index, operation in enumerate(program.operations)
-        for operand in operation.operands
-    }
+    homes = find_homes(program)
+    lives: dict[Value, tuple[int, int]] = {}
+    for index, operation in enumerate(program.operations):
+        for value in (*operation.operands, operation.result):
+            owner = homes[value].owner if value in homes else value
+            lives[owner] = (lives.get(owner, (index,))[0], index + 1)
     lifetimes = [
-        packing.Lifetime(index, ends[operation.result], round_up(operation.result.spec.nbytes, ALIGNMENT))
-        for index, operation in enumerate(program.operations)
-        if operation.result not in elsewhere
+        packing.Lifetime(*life, round_up(value.spec.nbytes, ALIGNMENT))
+        for value, life in lives.items()
+        if value not in elsewhere
     ]
     return packing.live_bytes(lifetimes, len(program.operations))
 

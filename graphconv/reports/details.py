@@ -62,6 +62,7 @@ def _convolution(conv: Convolution) -> list[str]:
         _unless_ones("dilation", problem.dilation),
         f"{problem.groups} groups" if problem.groups > 1 else "",
         *dict.fromkeys(layout.letters for layout in conv.layouts if layout),
+        "shared filters" if conv.shares_filters else "",
         "bias" if conv.bias else "",
         _activation(conv.epilogue.after_bias),
         "residual" if conv.residual else "",

@@ -239,6 +239,16 @@ def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any)
     return builder.select(builder.fcmp_ordered("<", left, right), chosen, otherwise)
 
 
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+    """NaN where either side is."""
+    ordered = builder.select(builder.fcmp_ordered("<", left, right), right, left)
+    return builder.select(builder.fcmp_unordered("uno", right, right), right, ordered)
+
+
+maximum = primitive(VECTOR, VECTOR, VECTOR)(_emit_maximum)
+larger = primitive(types.float32, types.float32, types.float32)(_emit_maximum)
+
+
 @primitive(VECTOR, VECTOR)
 def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     """2^n for a float whose lowest bits hold the integer n, from −126 up to 128, which gives infinity."""

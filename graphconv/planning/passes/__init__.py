@@ -1,0 +1,40 @@
+"""Rewrites of a graph before lowering. Each takes a program and returns one, in a walk or two over it."""
+
+from graphconv.operations import Program
+from graphconv.planning.passes.chains import fuse_chains, fuse_into_norms
+from graphconv.planning.passes.concatenation import concatenate_in_place
+from graphconv.planning.passes.epilogues import fuse_epilogues
+from graphconv.planning.passes.folding import fold_into_weights
+from graphconv.planning.passes.memory_order import prefer_channels_last
+from graphconv.planning.passes.padding import absorb_padding
+from graphconv.planning.passes.tidying import (
+    drop_dead_operations,
+    drop_duplicates,
+    separate_outputs,
+    share_filters,
+)
+
+__all__ = ["drop_dead_operations", "prepare"]
+
+UNFUSED = (drop_dead_operations, separate_outputs)
+FUSED = (
+    drop_dead_operations,
+    drop_duplicates,
+    absorb_padding,
+    drop_dead_operations,
+    fold_into_weights,
+    fuse_epilogues,
+    fuse_into_norms,
+    fuse_chains,
+    drop_dead_operations,
+    separate_outputs,
+    prefer_channels_last,
+    concatenate_in_place,
+    share_filters,
+)
+
+
+def prepare(program: Program, *, fuse: bool) -> Program:
+    for rewrite in FUSED if fuse else UNFUSED:
+        program = rewrite(program)
+    return program

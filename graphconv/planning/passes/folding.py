@@ -1,0 +1,136 @@
+"""Batch norms, and products and sums with a constant for each channel, go into a convolution's constants."""
+
+import collections
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.activations import Join
+from graphconv.dtypes import DType
+from graphconv.layouts import Layout, RowLayout
+from graphconv.names import UniqueNames
+from graphconv.operations import Constant, Convolution, Elementwise, Normalization, Operation, Program, Value
+from graphconv.planning.passes.epilogues import writing_to
+from graphconv.planning.passes.rewriting import count_readers, merge_pairs, names_in
+from graphconv.problems import Direction
+from graphconv.tensors import TensorSpec
+
+# With a smaller peak, too many float16 weights would be subnormal.
+_SMALLEST_FLOAT16_PEAK = 2.0**-10
+
+
+class _Affine(NamedTuple):
+    """y · scale + shift, for each channel. Stand-in constants give ones."""
+
+    sources: tuple[Value, ...]
+    scale: NDArray[Any] | None
+    shift: NDArray[Any] | None
+
+
+def fold_into_weights(program: Program) -> Program:
+    with np.errstate(all="ignore"):  # what does not come out finite is not folded
+        folded = merge_pairs(program, functools.partial(_fold, count_readers(program), names_in(program)))
+    read = (value for operation in folded.operations for value in operation.operands)
+    constants = dict.fromkeys((*program.constants, *(value for value in read if isinstance(value, Constant))))
+    return replace(folded, constants=tuple(constants))
+
+
+def _fold(
+    readers: collections.Counter[Value], names: UniqueNames, producer: Operation, consumer: Operation
+) -> Operation | None:
+    if not isinstance(producer, Convolution) or not _ends_at_its_bias(producer):
+        return None
+    affine, conv = _affine(producer, consumer), writing_to(producer, consumer.result)
+    if affine is None or conv is None:
+        return None
+    changed: dict[str, tuple[TensorSpec, NDArray[Any] | None]] = {}
+    if affine.scale is not None:
+        weight = conv.second
+        # A shared weight would be held twice, and one narrower than the result would lose precision.
+        if not isinstance(weight, Constant) or readers[weight] > 1 or weight.dtype != conv.result.dtype:
+            return None
+        scaled = None
+        if weight.data is not None and _have_data(affine.sources):
+            scaled = _scaled_weight(conv, weight.data, affine.scale)
+            if scaled is None:
+                return None
+        changed["second"] = weight.spec, scaled
+    if conv.bias or affine.shift is not None:
+        bias = np.zeros(conv.problem.result.shape[1]) + (_numbers(conv.bias) if conv.bias else 0)
+        bias = bias * (1 if affine.scale is None else affine.scale) + (
+            0 if affine.shift is None else affine.shift
+        )
+        if not np.isfinite(bias := bias.astype(np.float32)).all():
+            return None
+        has_data = _have_data((*affine.sources, conv.bias) if conv.bias else affine.sources)
+        changed["bias"] = TensorSpec.dense(bias.shape, DType.FLOAT32), bias if has_data else None
+    constants: dict[str, Any] = {
+        role: Constant(names.claim(f"{conv.name}.folded_{'weight' if role == 'second' else role}"), *contents)
+        for role, contents in changed.items()
+    }
+    return replace(conv, **constants)
+
+
+def _ends_at_its_bias(conv: Convolution) -> bool:
+    return (
+        conv.problem.direction is not Direction.BACKWARD_WEIGHTS
+        and not conv.epilogue.after_bias
+        and not any(isinstance(layout, Layout) for layout in conv.layouts)
+        and (conv.bias is None or isinstance(conv.bias, Constant))
+    )
+
+
+def _affine(conv: Convolution, consumer: Operation) -> _Affine | None:
+    others = tuple(value for value in consumer.operands if value is not conv.result)
+    if not others or not all(isinstance(value, Constant) for value in others):
+        return None
+    shape = conv.result.shape
+    channel_axis = len(shape) - 1 if isinstance(conv.layouts[2], RowLayout) else 1
+    if isinstance(consumer, Elementwise):
+        steps = others[0].spec.broadcast_to(shape).strides
+        if any(step for axis, step in enumerate(steps) if axis != channel_axis):
+            return None
+        numbers = _numbers(others[0])
+        return (
+            _Affine(others, numbers, None)
+            if consumer.links[1].join is Join.MUL
+            else _Affine(others, None, numbers)
+        )
+    if isinstance(consumer, Normalization) and consumer.mean and consumer.variance and channel_axis == 1:
+        scale = (_numbers(consumer.weight) if consumer.weight else 1) / np.sqrt(
+            _numbers(consumer.variance) + consumer.eps
+        )
+        shift = (_numbers(consumer.bias) if consumer.bias else 0) - _numbers(consumer.mean) * scale
+        return _Affine(others, scale, shift)
+    return None
+
+
+def _scaled_weight(conv: Convolution, weight: NDArray[Any], scale: NDArray[Any]) -> NDArray[Any] | None:
+    """None where the weight's type cannot hold it."""
+    groups = conv.problem.groups
+    factors = np.broadcast_to(scale, conv.problem.result.shape[1]).astype(np.float32)
+    if conv.problem.direction is Direction.FORWARD:
+        wide = weight.reshape(len(weight), -1) * factors[:, None]
+    else:
+        wide = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1) * factors.reshape(
+            groups, 1, -1, 1
+        )
+    peak = np.maximum(wide.max(), -wide.min())
+    if not np.isfinite(peak.astype(weight.dtype)) or (
+        weight.dtype == np.float16 and peak < _SMALLEST_FLOAT16_PEAK
+    ):
+        return None
+    scaled: NDArray[Any] = wide.astype(weight.dtype, copy=False).reshape(weight.shape)
+    return scaled
+
+
+def _have_data(values: tuple[Value, ...]) -> bool:
+    return all(isinstance(value, Constant) and value.data is not None for value in values)
+
+
+def _numbers(constant: Value) -> NDArray[Any]:
+    assert isinstance(constant, Constant)
+    return np.ones(1) if constant.data is None else constant.data.astype(np.float64).reshape(-1)
