@@ -69,27 +69,30 @@ class Case:
         gradient: torch.Tensor = gradients[0 if of_data else 1]
         return gradient
 
-    def graphconv(self, *, is_channels_last: bool, tolerance: float) -> tuple[gcv.Plan, Contender]:
-        """Weights are constants, so work on them alone is off the clock."""
+    def plan(self, *, is_channels_last: bool, constant_weights: bool = True, **options: Any) -> gcv.Plan:
+        """Work on constant weights alone is off the clock. No tuning store is read or written."""
         first, second, result = self.direction.roles
-        graph, inputs, values = gcv.Graph(), {}, []
+        graph, values = gcv.Graph(), []
         for role in (first, second):
             tensor = self.tensors[role]
-            if role == "w":
+            if role == "w" and constant_weights:
                 values.append(graph.constant(role, tensor))
             else:
                 values.append(graph.input(role, tensor.shape, tensor.dtype, channels_last=is_channels_last))
-                inputs[role] = tensor
         if result == "y":
             graph.output("result", graph.conv(*values, **_geometry(self.layer)))
         else:
             operation = getattr(graph, f"conv_{self.direction}")
             graph.output("result", operation(*values, self.tensors[result].shape, **_geometry(self.layer)))
-        device = self.tensors["x"].device
-        plan = gcv.plan(graph, device=str(device), tolerance=tolerance)
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
-        run = functools.partial(plan.run, inputs, workspace=workspace)
-        return plan, lambda: run()["result"]
+        return gcv.plan(graph, device=str(self.tensors["x"].device), tuning_store=False, **options)
+
+    def inputs_of(self, plan: gcv.Plan) -> dict[str, torch.Tensor]:
+        return {role: self.tensors[role] for role in plan._schedule.inputs}
+
+    def contender(self, plan: gcv.Plan) -> Contender:
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=self.tensors["x"].device)
+        run = functools.partial(plan.run, self.inputs_of(plan), workspace=workspace)
+        return lambda: run()["result"]
 
 
 def _geometry(layer: ProblemRecord) -> dict[str, Any]:

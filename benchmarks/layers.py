@@ -6,17 +6,19 @@ python -m benchmarks.layers --set wide narrow --class fp32 bf16
 import argparse
 import dataclasses
 import itertools
-import json
-import statistics
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import graphconv as gcv
+from benchmarks import rows
 from benchmarks.cases import Case
 from benchmarks.clocks import cpu_seconds, gpu_seconds
+from benchmarks.rows import Row
 from graphconv.devices import Device
 from graphconv.problem_files import ProblemRecord, read_problems
 from graphconv.problems import Direction
@@ -28,41 +30,10 @@ CLASSES = {
     "bf16": (torch.bfloat16, 4e-3),
     "fp16": (torch.float16, 1e-3),
 }
-_HEADER = (
-    f"{'layer':<19}{'variant':<30}{'ours µs':>10}{'peer µs':>10}{'ratio':>7}"
-    f"{'error':>10}{'peer error':>12}{'of limit':>10}{'NCHW/NHWC':>11}"
-)
 
 
 class WrongResultError(Exception):
     """A result was outside its tolerance, so its time would mean nothing."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    layer: str
-    variant: str
-    seconds: float
-    peer_seconds: float
-    error: float
-    peer_error: float
-    roofline_fraction: float
-    channels_first_seconds: float
-
-    @property
-    def ratio(self) -> float:
-        return self.peer_seconds / self.seconds
-
-    @property
-    def channels_first_ratio(self) -> float:
-        return self.channels_first_seconds / self.seconds
-
-    def __str__(self) -> str:
-        return (
-            f"{self.layer:<19}{self.variant:<30}{self.seconds * 1e6:>10.1f}{self.peer_seconds * 1e6:>10.1f}"
-            f"{self.ratio:>7.2f}{self.error:>10.1e}{self.peer_error:>12.1e}"
-            f"{self.roofline_fraction:>10.0%}{self.channels_first_ratio:>11.2f}"
-        )
 
 
 def relative_error(y: torch.Tensor, expected: torch.Tensor) -> float:
@@ -77,17 +48,25 @@ def roofline_seconds(plan: gcv.Plan, device: Device) -> float:
     )
 
 
-def measure(layer: ProblemRecord, name: str, device: Device, rounds: int) -> Row:
+def measure(layer: ProblemRecord, name: str, device: Device, options: argparse.Namespace) -> Row:
     dtype, tolerance = CLASSES[name]
     first = Case.random(layer, dtype, "cuda" if device.is_gpu else "cpu")
     last = first.in_channels_last()
     with torch.backends.cudnn.flags(enabled=False):
         expected = first.in_float64().pytorch()
 
-    plan, run_last = last.graphconv(is_channels_last=True, tolerance=tolerance)
-    _, run_first = first.graphconv(is_channels_last=False, tolerance=tolerance)
-    errors = [relative_error(run(), expected) for run in (run_last, run_first)]
-    if not all(error <= tolerance for error in errors):
+    terms: dict[str, Any] = {"tolerance": tolerance, "constant_weights": not options.weights_as_inputs}
+    plan = last.plan(is_channels_last=True, **terms)
+    ours, tuning_seconds = {}, None
+    if options.tune:
+        ours["untuned_seconds"], began = last.contender(plan), time.monotonic()
+        plan = plan.tune(last.inputs_of(plan))
+        tuning_seconds = time.monotonic() - began
+    ours["seconds"] = last.contender(plan)
+    if options.channels_first:
+        ours["channels_first_seconds"] = first.contender(first.plan(is_channels_last=False, **terms))
+    errors = {key: relative_error(run(), expected) for key, run in ours.items()}
+    if not all(error <= tolerance for error in errors.values()):
         raise WrongResultError(
             f"{layer.name}, {name}: the errors are {errors}, and the tolerance {tolerance:g}"
         )
@@ -95,27 +74,33 @@ def measure(layer: ProblemRecord, name: str, device: Device, rounds: int) -> Row
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=name == "tf32"):
         peers = [last.as_2d().pytorch, first.pytorch]
         peer_errors = [relative_error(peer(), expected) for peer in peers]
-        clock = gpu_seconds if device.is_gpu else cpu_seconds
-        seconds, first_seconds, *peer_seconds = clock([run_last, run_first, *peers], rounds)
-    best_seconds, peer_error = min(zip(peer_seconds, peer_errors, strict=True))
-    fraction = roofline_seconds(plan, device) / seconds
-    variant = plan.explain()[0].variant
-    return Row(layer.name, variant, seconds, best_seconds, errors[0], peer_error, fraction, first_seconds)
-
-
-def measure_set(layers: Sequence[ProblemRecord], name: str, device: Device, rounds: int) -> list[Row]:
-    rows = []
-    print(_HEADER)
-    for layer in layers:
-        rows.append(measure(layer, name, device, rounds))
-        print(rows[-1], flush=True)
-    ratios = [row.ratio for row in rows]
-    slowdown = statistics.geometric_mean(row.channels_first_ratio for row in rows)
-    print(
-        f"geometric mean: {statistics.geometric_mean(ratios):.2f} times the peer, at least {min(ratios):.2f};"
-        f" channels-first takes {slowdown:.2f} times as long"
+        times = (gpu_seconds if device.is_gpu else cpu_seconds)([*ours.values(), *peers], options.rounds)
+    peer_seconds, peer_error = min(zip(times[len(ours) :], peer_errors, strict=True))
+    own_times = dict(zip(ours, times, strict=False))
+    (choice,) = plan._schedule.choices
+    return Row(
+        layer.name,
+        choice.variant,
+        choice.estimate.variant.engine,
+        peer_seconds=peer_seconds,
+        error=errors["seconds"],
+        peer_error=peer_error,
+        roofline_fraction=roofline_seconds(plan, device) / own_times["seconds"],
+        tuning_seconds=tuning_seconds,
+        **own_times,
     )
-    return rows
+
+
+def measure_set(
+    layers: Sequence[ProblemRecord], name: str, device: Device, options: argparse.Namespace
+) -> list[Row]:
+    found = []
+    print(rows.HEADER)
+    for layer in layers:
+        found.append(measure(layer, name, device, options))
+        print(found[-1], flush=True)
+    print(rows.summary(found))
+    return found
 
 
 def main() -> int:
@@ -132,6 +117,13 @@ def main() -> int:
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each contender")
+    parser.add_argument("--tune", action="store_true", help="tune each plan, and time the untuned one too")
+    parser.add_argument(
+        "--channels-first", action="store_true", help="time the untuned channels-first plan too"
+    )
+    parser.add_argument(
+        "--weights-as-inputs", action="store_true", help="put the filter transforms on the clock"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows here too")
     options = parser.parse_args()
 
@@ -146,15 +138,21 @@ def main() -> int:
             device, peer = measured_cpu(device), "oneDNN"
             torch.set_num_threads(device.processors)
         peer += f" in PyTorch {torch.__version__}"
-        for layer_set, direction, name in itertools.product(options.set, options.direction, options.classes):
-            print(f"\n{layer_set}, {direction}, {name}, on {device}, beside {peer}")
-            chosen = [
-                dataclasses.replace(layer, direction=direction) for layer in layers if layer.set == layer_set
-            ]
-            rows = measure_set(chosen, name, device, options.rounds)
-            results[f"{layer_set}/{direction}/{name}"] = [dataclasses.asdict(row) for row in rows]
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=1))
+        for layer_set, name in itertools.product(options.set, options.classes):
+            directions = []
+            for direction in options.direction:
+                print(f"\n{layer_set}, {direction}, {name}, on {device}, beside {peer}")
+                chosen = [
+                    dataclasses.replace(layer, direction=direction)
+                    for layer in layers
+                    if layer.set == layer_set
+                ]
+                directions.append(measure_set(chosen, name, device, options))
+                results[f"{layer_set}/{direction}/{name}"] = directions[-1]
+                if options.json:
+                    rows.save(results, options.json)
+            if len(directions) > 1:
+                print(f"the directions summed: {rows.summed_ratio(directions):.2f} times the peer")
     except (WrongResultError, gcv.GraphConvError) as error:
         print(error, file=sys.stderr)
         return 1

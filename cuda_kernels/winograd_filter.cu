@@ -10,8 +10,15 @@ struct Arguments {
   DomainLayout layout;
   Pieces pieces;
   int first_row, filters, padded_filters;
+  int own_filters, own_channels;  // of one of w's groups, several of which may lie on the diagonal of one of U's
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/winograd_filter.py");
+
+// One output channel's weights, which stand for U's channels from `first_channel` on. Padding has none.
+struct Filter {
+  const Source* w;
+  int first_channel;
+};
 
 using Taps = Pack<float32, LANES>[SOURCE];
 
@@ -49,17 +56,17 @@ inline void load_each_tap(const Arguments& args, const Source* first, int channe
     for (int lane = 0; lane < LANES; ++lane) values[tap][lane] = packs[tap][lane / SOURCE_LANES][lane % SOURCE_LANES];
 }
 
-// LANES input channels of one piece. A null `filter`, and channels past the last, are padding: zeros.
-inline void load_taps(const Arguments& args, const Source* filter, unsigned column, Taps& taps) {
+// LANES input channels of one piece. Those that the filter lacks are zeros.
+inline void load_taps(const Arguments& args, const Filter& filter, unsigned column, Taps& taps) {
   const FilterPiece piece(args.pieces, PIECED ? column / args.layout.padded_channels : 0);
-  const int first_channel = PIECED ? column % args.layout.padded_channels : column;
+  const int first_channel = (PIECED ? column % args.layout.padded_channels : column) - filter.first_channel;
   float values[SOURCE][LANES] = {};
-  if (filter != nullptr & first_channel < args.layout.channels) {
-    const Source* first = filter + first_channel * args.w_strides.channel;
+  if (filter.w != nullptr & unsigned(first_channel) < args.own_channels) {
+    const Source* first = filter.w + first_channel * args.w_strides.channel;
     if constexpr (TAPS_TOGETHER)
       load_run(first, values);
     else
-      load_each_tap(args, first, args.layout.channels - first_channel, piece, values);
+      load_each_tap(args, first, args.own_channels - first_channel, piece, values);
   }
 #pragma unroll
   for (int tap = 0; tap < SOURCE; ++tap) taps[tap] = Pack<float32, LANES>::rounded(values[tap]);
@@ -77,7 +84,7 @@ inline double block_sum(double value) {
 }
 
 // Σ_c max|w[c]| bounds Σ_c |U[c]| at every position. It is summed in double, which cannot overflow.
-inline int filter_exponent(const Arguments& args, const Source* filter) {
+inline int filter_exponent(const Arguments& args, const Filter& filter) {
   double bound = 0.0;
   for (int column = threadIdx.x * LANES; column < row_length(args); column += blockDim.x * LANES) {
     Taps taps;
@@ -96,7 +103,8 @@ inline int filter_exponent(const Arguments& args, const Source* filter) {
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const __grid_constant__ Arguments args) {
   const int index = args.first_row + blockIdx.x;
   const int group = index / args.padded_filters, row = index % args.padded_filters;
-  const Source* filter = row < args.filters ? args.w + (group * args.filters + row) * args.w_strides.outer : nullptr;
+  const Filter filter{row < args.filters ? args.w + (group * args.filters + row) * args.w_strides.outer : nullptr,
+                      row / args.own_filters * args.own_channels};
 
   float scale = 1.0f;
   if constexpr (SCALED) {

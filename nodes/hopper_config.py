@@ -14,6 +14,8 @@ BLOCK_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
 _SPARE_BYTES = 2 << 10
 _CONSUMER_THREADS = 256
 _MOST_SUMS_PER_THREAD = 192
+# With more, the fused kernel's operands no longer fit in the registers beside its sums.
+_MOST_FUSED_COLUMNS = 160
 # One is being multiplied, one is not yet released, and one at least must be on its way.
 _FEWEST_STAGES = 3
 _MOST_STAGES = 12
@@ -89,4 +91,5 @@ class FusedTile(Tile):
     @property
     def is_valid(self) -> bool:
         # The kernel alternates between two sets of operands, 16 terms at a time.
-        return self.stage_terms >= 32 and self._is_valid(self.stages, 2 * self.TILES * self.block_columns)
+        fits = self.block_columns <= _MOST_FUSED_COLUMNS and self.stage_terms >= 32
+        return fits and self._is_valid(self.stages, 2 * self.TILES * self.block_columns)

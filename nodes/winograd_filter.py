@@ -24,6 +24,8 @@ class _Arguments(ctypes.Structure):
         ("first_row", ctypes.c_int32),
         ("filters", ctypes.c_int32),
         ("padded_filters", ctypes.c_int32),
+        ("own_filters", ctypes.c_int32),
+        ("own_channels", ctypes.c_int32),
     )
 
 
@@ -40,6 +42,7 @@ class WinogradFilter(WinogradStage):
     w: Buffer
     u: Buffer
     channel_exponents: Buffer | None
+    merged_groups: int = 1  # of w, on the diagonal of each of U's groups; on a GPU only
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -89,6 +92,8 @@ class WinogradFilter(WinogradStage):
             first_row=span.start,
             filters=w.shape[0] // layout.groups,
             padded_filters=self.u.spec.shape[2],
+            own_filters=w.shape[0] // layout.groups // self.merged_groups,
+            own_channels=w.shape[1],
         )
         return kernel_launch(
             "winograd_filter",

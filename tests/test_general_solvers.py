@@ -20,7 +20,10 @@ from tests.harness import (
     run_poisoned,
 )
 
-both_solvers = pytest.mark.parametrize("solver", ["implicit_gemm", "direct"])
+# Hopper's kernel has tests of its own.
+PORTABLE = ["implicit_gemm", *(f"-implicit_gemm_{form}_wgmma" for form in ("split", "fp16", "bf16"))]
+
+both_solvers = pytest.mark.parametrize("solver", [PORTABLE, "direct"], ids=["implicit_gemm", "direct"])
 both_orders = pytest.mark.parametrize("channels_last", [True, False], ids=["nhwc", "nchw"])
 every_direction = pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
 
@@ -138,7 +141,7 @@ def test_every_configuration(monkeypatch, tile, name, direction):
     x_shape = (2, 40, 21 + CONFIGS.index(tile), 19)
     error, choice = problem_error(
         direction, x_shape, (152, 40, 3, 3), dtype, "cuda", channels_last=True, geometry={"padding": 1},
-        algorithm="implicit_gemm",
+        algorithm=PORTABLE,
     )  # fmt: skip
     assert choice.estimate.variant.config == config
     assert_within(error, tolerance)

@@ -55,6 +55,11 @@ class Variant(ABC):
         return None
 
     @property
+    def family(self) -> object:
+        """Equal for variants that share their kernels' strengths, and their cost model's errors."""
+        return type(self), self.engine
+
+    @property
     def settings(self) -> Mapping[str, int]:
         """Its kernels' configuration. A solver offers the one that the cost model likes best."""
         return {}

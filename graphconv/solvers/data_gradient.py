@@ -47,6 +47,10 @@ class DataGradient(Variant):
         return self.forward.engine
 
     @property
+    def family(self) -> object:
+        return self.forward.family
+
+    @property
     def settings(self) -> Mapping[str, int]:
         return self.forward.settings
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.arithmetic import tensor_core_errors
 from graphconv.devices import Device
@@ -29,12 +29,27 @@ from graphconv.winograd.tiling import Tiling
 
 # A sum of two 16-bit values is often a tie, and so its rounding error is larger than that of any real number.
 _SUM_ROUNDING = 1.1
+_MERGED_CHANNELS = 32
+_THIN_GROUPS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
 class FusedVariant(TiledVariant[FusedTile]):
+    """`problem` is a forward convolution, each of whose groups is `merged_groups` of the user's."""
+
     problem: ConvProblem
     device: Device
+    merged_groups: int
+
+    @classmethod
+    def of(cls, problem: ConvProblem, device: Device) -> "FusedVariant":
+        """Thin groups fill a stage together, with zeros between them in U."""
+        channels = problem.group_in_channels
+        merged = _MERGED_CHANNELS // channels if channels in _THIN_GROUPS else 1
+        if problem.groups % merged:
+            return cls(problem, device, 1)
+        w = TensorSpec.dense((problem.w.shape[0], channels * merged, *problem.filter_shape), problem.w.dtype)
+        return cls(replace(problem, w=w, groups=problem.groups // merged), device, merged)
 
     @property
     def form(self) -> OperandForm:
@@ -51,7 +66,7 @@ class FusedVariant(TiledVariant[FusedTile]):
 
     @property
     def name(self) -> str:
-        return f"winograd_fused_{self.form}"
+        return f"winograd_fused_{'merged_' if self.merged_groups > 1 else ''}{self.form}"
 
     @property
     def tiles(self) -> Sequence[FusedTile]:
@@ -65,7 +80,9 @@ class FusedVariant(TiledVariant[FusedTile]):
         # So the inner two carry U's error, as much as a direct sum would.
         is_packed = problem.x.dtype is DType.FLOAT32
         roundings = _SUM_ROUNDING**2 * power + (1 + power if is_packed else max(power - 2 / 3, 1))
-        noise, drift = tensor_core_errors(2 * tiling.pieces * problem.group_in_channels, self.device)
+        noise, drift = tensor_core_errors(
+            2 * tiling.pieces * problem.group_in_channels // self.merged_groups, self.device
+        )
         error = math.hypot(rounding * math.sqrt(roundings), noise, drift, ROUNDING_ERROR[problem.y.dtype])
         return with_spread(error, problem)
 
@@ -107,6 +124,7 @@ class FusedVariant(TiledVariant[FusedTile]):
             w=site.w,
             u=site.new_buffer("U", TensorSpec.dense(shape, self.form.dtype)),
             channel_exponents=site.new_buffer("U_scales", scales) if is_scaled else None,
+            merged_groups=self.merged_groups,
         )
 
 
@@ -130,9 +148,9 @@ class FusedWinogradSolver(Solver):
             return f"counts its points and blocks up to {INDEX_LIMIT // 4:,}: split the input"
         if not fused_grids(forward):
             return "cannot hold so wide a filter's inputs in shared memory"
-        if not FusedVariant(forward, device).tiles:
-            return "needs groups whose channels are a multiple of 32"
+        if not FusedVariant.of(forward, device).tiles:
+            return "needs groups of 4, 8 or 16 channels that add up to 32, or of a multiple of 32"
         return None
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        yield in_direction_of(problem, device, FusedVariant(as_forward(problem), device))
+        yield in_direction_of(problem, device, FusedVariant.of(as_forward(problem), device))

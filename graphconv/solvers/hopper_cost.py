@@ -1,9 +1,10 @@
 """Predicted time of the Hopper kernels. The constants are a multiprocessor's cycles, fitted on an H100."""
 
 import math
+from typing import NamedTuple
 
 from graphconv.devices import Device
-from graphconv.nodes.fused_grid import FusedGrid, upright
+from graphconv.nodes.fused_grid import TILE_OUTPUTS, FusedGrid, upright
 from graphconv.nodes.hopper_batched_gemm import HopperBatchedGemm
 from graphconv.nodes.hopper_config import FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper_gemm import StackShape
@@ -12,7 +13,30 @@ from graphconv.nodes.winograd_fused import FusedWinograd, cluster_tiles
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div
 
+# Cycles are those of the device's sustained rate, which the clock outruns between its stalls.
 _PRODUCTS_PER_CYCLE = 2048
+_STORE_CYCLES_PER_BYTE = 0.025
+
+
+class _Costs(NamedTuple):
+    product: float
+    stage: float
+    tile: float
+    start: float
+    cluster_start: float
+    # The share of a last wave's idle places that is lost. The rest comes back as clock and as bandwidth.
+    idleness: float
+
+
+_GEMM = _Costs(product=0.76, stage=53, tile=0, start=1100, cluster_start=2600, idleness=0.69)
+_COPY_CYCLES_PER_BYTE = 0.019
+# Shorter lines are copied no faster, and ones that end in zeros more slowly.
+_SHORTEST_LINE_BYTES, _SHORTEST_RAGGED_LINE_BYTES = 70, 128
+_PROMOTION_CYCLES_PER_SUM = 0.0057
+
+_FUSED = _Costs(product=0.68, stage=102, tile=1160, start=3600, cluster_start=420, idleness=0.82)
+# To load one term of one row of all the tiles, and again where those loads meet in the banks.
+_LOAD_CYCLES, _CONFLICT_CYCLES = 1.8, 0.35
 
 
 def node_seconds(
@@ -24,27 +48,43 @@ def node_seconds(
         on_chip = gemm_seconds(node.stack.shape, node.tile, node.problem.y.dtype.itemsize, device)
     else:
         on_chip = gemm_seconds(node.shape(units), node.tile, node.m.spec.dtype.itemsize, device)
-    return math.cbrt(on_chip**3 + (node.bytes_moved * units / node.extent / device.bandwidth) ** 3)
+    return _overlapped(on_chip, node.bytes_moved * units / node.extent / device.bandwidth)
 
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: int, device: Device) -> float:
-    products = tile.block_rows * tile.block_columns * tile.stage_terms * (2 * shape.halves - 1)
+    sums = tile.block_rows * tile.block_columns
+    products = sums * tile.stage_terms * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
     lines = shape.halves * (tile.block_rows + tile.block_columns / tile.cluster)
-    stage = math.hypot(products / _PRODUCTS_PER_CYCLE, lines * 2 * tile.stage_terms / 80) + 30
-    store = tile.block_rows * tile.block_columns * result_bytes / 40
-    return _seconds(shape.tiles(tile), shape.stage_count(tile) * stage + store, tile, device)
+    shortest = _SHORTEST_RAGGED_LINE_BYTES if shape.tap_terms < tile.stage_terms else _SHORTEST_LINE_BYTES
+    copies = lines * max(2 * tile.stage_terms, shortest) * _COPY_CYCLES_PER_BYTE
+    promotion = (shape.halves - 1) * sums * _PROMOTION_CYCLES_PER_SUM
+    stage = _overlapped(products * _GEMM.product, copies) + promotion + _GEMM.stage
+    cycles = shape.stage_count(tile) * stage + sums * result_bytes * _STORE_CYCLES_PER_BYTE
+    return _seconds(_GEMM, shape.tiles(tile), cycles, tile, device)
 
 
 def fused_seconds(problem: ConvProblem, grid: FusedGrid, tile: FusedTile, device: Device) -> float:
     planes, _, width = upright(problem.filter_shape, 1)
-    patches = tile.passes * planes * ceil_div(problem.group_in_channels, tile.stage_terms)
-    products = tile.stage_bytes // 2 * tile.TILES
-    stage = products / _PRODUCTS_PER_CYCLE + tile.stage_terms * 4 * (1 + grid.conflicted_share) + 30
-    store = 2 * tile.TILES * tile.block_columns * problem.y.dtype.itemsize / 40
-    patch = width * stage + grid.patch_lines * tile.stage_terms / 200
-    return _seconds(cluster_tiles(problem, grid, tile), patches * patch + store, tile, device)
+    stages = tile.passes * planes * width * ceil_div(problem.group_in_channels, tile.stage_terms)
+    products = tile.stage_bytes // 2 * tile.TILES / _PRODUCTS_PER_CYCLE
+    # One pass loads four rows of a tile. Two load two, and then four.
+    loads = (
+        tile.stage_terms
+        * (4 if tile.passes == 1 else 3)
+        * (_LOAD_CYCLES + grid.conflicted_share * _CONFLICT_CYCLES)
+    )
+    store = TILE_OUTPUTS * tile.TILES * tile.block_columns * problem.y.dtype.itemsize * _STORE_CYCLES_PER_BYTE
+    cycles = stages * (products * _FUSED.product + loads + _FUSED.stage) + store
+    return _seconds(_FUSED, cluster_tiles(problem, grid, tile), cycles, tile, device)
 
 
-def _seconds(tiles: int, tile_cycles: float, tile: Tile, device: Device) -> float:
-    cycle = 2 * _PRODUCTS_PER_CYCLE * device.processors / device.fp16_flops * 0.85
-    return ceil_div(tiles, device.processors // tile.cluster) * tile_cycles * cycle
+def _overlapped(first: float, second: float) -> float:
+    """Two things that go on at once, and still hinder each other where they take about as long."""
+    return math.cbrt(first**3 + second**3)
+
+
+def _seconds(costs: _Costs, tiles: int, tile_cycles: float, tile: Tile, device: Device) -> float:
+    waves = tiles / (device.processors // tile.cluster)
+    waves += costs.idleness * (math.ceil(waves) - waves)
+    cycles = waves * (tile_cycles + costs.tile) + costs.start + (tile.cluster - 1) * costs.cluster_start
+    return cycles * 2 * _PRODUCTS_PER_CYCLE * device.processors / device.fp16_flops

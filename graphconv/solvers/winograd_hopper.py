@@ -36,6 +36,10 @@ class HopperStaged(TiledVariant[GemmTile]):
         return self.tiling.variant_name(self.domain) + ("_folded" if self.folds else "")
 
     @property
+    def family(self) -> object:
+        return super().family, self.folds
+
+    @property
     def shape(self) -> StackShape:
         problem, tiling = self.problem, self.tiling
         taps = tiling.pieces if self.folds else 1

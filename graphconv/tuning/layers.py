@@ -16,11 +16,6 @@ _HOPELESS_BESIDE_ITS_KIN = 1.35
 _HOPELESS = 3.0
 
 
-def kind_of(option: Estimate) -> object:
-    """Variants of one solver and engine share their kernels' strengths, and their cost model's errors."""
-    return type(option.variant), option.variant.engine
-
-
 @dataclass(frozen=True)
 class Layer:
     request: Request  # its budget is the workspace that a candidate may take
@@ -65,7 +60,7 @@ class Layer:
         options = self.within_limits(offer.variant for offer in self.request.offers if offer.variant)
         kinds: dict[object, list[Estimate]] = {}
         for option in sorted(options, key=lambda option: option.seconds):
-            kinds.setdefault(kind_of(option), []).append(option)
+            kinds.setdefault(option.variant.family, []).append(option)
         return list(kinds.values())
 
     def within_limits(self, variants: Iterable[Variant]) -> list[Estimate]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from graphconv.planning.estimates import Estimate
 from graphconv.planning.tuned import Trial
 from graphconv.runtime.rig import Rig, Runner
-from graphconv.tuning.layers import Layer, kind_of
+from graphconv.tuning.layers import Layer
 from graphconv.tuning.sampling import SampledReference
 
 _SAMPLES = 3
@@ -124,7 +124,7 @@ class Search:
         near = [trial for trial in tried if not trial.fault and _seconds(trial) <= _WITHIN_REACH * lead]
         kinds: dict[object, Trial] = {}
         for trial in near:
-            kinds.setdefault(kind_of(trial.estimate), trial)
+            kinds.setdefault(trial.estimate.variant.family, trial)
         close = [trial for trial in near if _seconds(trial) <= _CLOSE * lead]
         failed = [trial for trial in tried if trial.seconds is None and trial.error is None]
         options = dict.fromkeys(trial.estimate for trial in [*kinds.values(), *close, *failed])
