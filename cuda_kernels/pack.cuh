@@ -14,6 +14,18 @@ template <class T> inline unsigned round_pair(float first, float second) {
 // A float that holds an int8, in its place in a word.
 inline unsigned byte_of(float value, int place) { return (int(value) & 0xff) << 8 * place; }
 
+// One access to global memory. In PTX, as the compiler may otherwise store each word by itself.
+template <class Word, int COUNT> inline void store_words(void* address, const Word (&words)[COUNT]) {
+  if constexpr (COUNT == 4)
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]));
+  else if constexpr (COUNT == 2)
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+  else
+    *static_cast<Word*>(address) = words[0];
+  static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);
+}
+
 // Whole words, not an array of T: the compiler would give each 16-bit value a register of its own.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack {
   using Word = Either<sizeof(T) * N == 1, unsigned char, Either<sizeof(T) * N == 2, unsigned short, unsigned>>;

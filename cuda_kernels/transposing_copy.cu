@@ -1,6 +1,7 @@
 // A copy between tensors whose fastest axes differ, as a stack of matrices: a row is contiguous in the source, and
 // a column in the target. A block turns one tile in shared memory. The structs mirror nodes/transposing_copy.py.
 #include "indexing.cuh"
+#include "pack.cuh"
 
 using Element = Either<ELEMENT_BYTES == 1, unsigned char, Either<ELEMENT_BYTES == 2, unsigned short, unsigned>>;
 
@@ -11,17 +12,6 @@ template <int N> struct alignas(N* ELEMENT_BYTES) Run {
   Word words[N / PER_WORD];
 
   void put(int lane, Element value) { words[lane / PER_WORD] |= Word(value) << 8 * ELEMENT_BYTES * (lane % PER_WORD); }
-
-  // In PTX, as the compiler cuts a run that was put together here into a store for each word.
-  void store(Element* address) const {
-    if constexpr (sizeof(words) == 16)
-      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
-                   "r"(words[2]), "r"(words[3]));
-    else if constexpr (sizeof(words) == 8)
-      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
-    else
-      *reinterpret_cast<Word*>(address) = words[0];
-  }
 };
 
 // Axes that count as one, the fastest first.
@@ -91,7 +81,8 @@ inline void write_tile(const Arguments& args, Element* target, unsigned first_ro
     for (int lane = 0; lane < WRITE_LANES; ++lane) run.put(lane, tile[slot(row + lane, column)]);
     Element* address =
         target + args.columns.offset<COLUMN_AXES>(first_column + column, args.columns.target_strides) + first_row + row;
-    if (first_row + row < args.rows.length & first_column + column < args.columns.length) run.store(address);
+    if (first_row + row < args.rows.length & first_column + column < args.columns.length)
+      store_words(address, run.words);
   }
 }
 

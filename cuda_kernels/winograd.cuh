@@ -203,9 +203,10 @@ inline void store_operand(Operand* address, const DomainLayout& layout, const fl
       for (int lane = 0; lane < LANES; ++lane) lanes[lane] -= high[lane];
       const auto low = Pack<Operand, LANES>::rounded(lanes);
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part) (part == LOW ? low : high).store(address + part * layout.part_stride);
+      for (int part = 0; part < PARTS; ++part)
+        store_words(address + part * layout.part_stride, (part == LOW ? low : high).words);
     } else {
-      high.store(address);
+      store_words(address, high.words);
     }
   }
 }
