@@ -107,3 +107,15 @@ def test_the_cpus_other_settings_compute_the_same(algorithm, budget):
         assert_matches_reference(graph, run_poisoned(gcv.Plan(schedule), {"x": x}, "cpu"), {"x": x}, 1e-5)
         sizes.add(schedule.workspace.size)
     assert len(sizes) > 2 if budget is None else max(sizes) <= budget
+
+
+def test_a_part_of_a_concatenation_is_tuned_as_it_is_written(device):
+    graph = gcv.Graph()
+    x, w = graph.input("x", X.shape, channels_last=True), graph.constant("w", W)
+    both = graph.cat([graph.relu(x), graph.conv(x, w, padding=1)], dim=1)
+    graph.output("y", graph.conv(both, graph.constant("mix", normal((8, 64, 1, 1)))))
+    tuned = gcv.plan(graph, device=device, algorithm="implicit_gemm").tune({"x": X}, trials=1)
+    part = tuned._schedule.choices[0].operation.problem.result
+    assert part.span_bytes > part.nbytes
+    assert [row.chosen for row in timed(tuned)] == [True, True]
+    assert_matches_reference(graph, run_poisoned(tuned, {"x": X}, device), {"x": X}, 2e-5)

@@ -18,7 +18,9 @@ from graphconv.planning.tuned import VariantId
 from graphconv.runtime.rig import Rig
 from graphconv.solvers.base import Variant
 from graphconv.tuning import search, tuner
+from graphconv.tuning.activations import convolution_sources
 from tests.harness import conv_graph, normal, residual_tower
+from tests.test_random_graphs import RandomGraph
 
 pytestmark = pytest.mark.filterwarnings("error::graphconv.errors.TuningWarning")
 
@@ -387,3 +389,18 @@ def test_an_engine_that_the_device_lacks_is_refused(device, gemm, message):
         gcv.plan(GRAPH, device=device, gemm=gemm)
     with pytest.raises(gcv.GraphConvError, match=f"conv: gemm.*{message}"):
         gcv.conv(X, W, device=device, gemm=gemm)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_convolution_of_a_random_graph_is_given_its_own_sources(seed):
+    case = RandomGraph(seed)
+    schedule = plan_of(case.g, algorithm="implicit_gemm")._schedule
+    choices = {chosen.operation: chosen for chosen in schedule.choices}
+    values = reference.initial_values(schedule.program, case.inputs)
+    for operation in schedule.program.operations:
+        values[operation.result] = reference.evaluate_operation(operation, values)
+    found = dict(convolution_sources(schedule, case.inputs, choices.__getitem__))
+    assert list(found) == list(choices)
+    for conv, sources in found.items():
+        for source, expected in zip(sources, reference.sources_of(conv, values), strict=True):
+            np.testing.assert_allclose(source, expected, rtol=1e-4, atol=1e-4)

@@ -25,7 +25,10 @@ class Runner(ABC):
 
 
 class Rig(ABC):
-    """All its schedules have the same inputs, constants and one output, and share one workspace."""
+    """All its schedules have the same inputs, constants and one output, and share one workspace.
+
+    The output may have gaps, as a convolution's part of a concatenation does.
+    """
 
     @abstractmethod
     def load(self, schedule: Schedule, arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -49,7 +49,7 @@ class Layer:
         problem = self.request.task.problem
         first = Value("first", problem.sources[0])
         second = (Constant if self.request.constant_filter else Value)("second", problem.sources[1])
-        bare = Convolution("conv", problem, first, second, Value("y", problem.result.without_gaps()))
+        bare = Convolution("conv", problem, first, second, Value("y", problem.result))
         program = Program((first, second), (), (bare,), {"y": bare.result})
         if isinstance(second, Constant):
             program = replace(program, inputs=(first,), constants=(second,))

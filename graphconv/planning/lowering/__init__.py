@@ -96,7 +96,7 @@ def _lower_convolution(conv: Convolution, estimate: Estimate, place: Place) -> l
         _channels_first, (buffers[conv.first], buffers[conv.second], buffers[conv.result]), conv.layouts
     )
     written, copies = result, []
-    # Taken out of its graph, to be checked or tuned, it has no concatenation to write its part of.
+    # Taken out of its graph, to be run alone, it has no concatenation to write its part of.
     if result.spec.size and not conv.problem.result.lies_like(result.spec.strides):
         written = place.new_buffer("part", conv.problem.result)
         copies = place.copy(written, result, label="part")

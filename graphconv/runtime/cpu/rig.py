@@ -28,7 +28,7 @@ class CpuRig(Rig):
             self._arrays[name] = view(allocate(buffer.spec.nbytes, "tuning", "free some"), buffer.spec)
             np.copyto(self._arrays[name], arrays[name])
         (output,) = schedule.outputs.values()
-        self._output_bytes = allocate(output.spec.nbytes, "tuning", "free some")
+        self._output_bytes = allocate(output.spec.span_bytes, "tuning", "free some")
         self.output = view(self._output_bytes, output.spec)
 
     def mount(self, schedule: Schedule) -> Runner:

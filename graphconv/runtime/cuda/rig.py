@@ -12,13 +12,13 @@ from graphconv.devices import Device
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.launches import Kernel, KernelLaunch
 from graphconv.planning.schedule import Schedule
+from graphconv.runtime.cpu.memory import allocate, view
 from graphconv.runtime.cuda.compile_queue import CompileQueue
 from graphconv.runtime.cuda.driver import Allocation, checked
 from graphconv.runtime.cuda.executor import placed
 from graphconv.runtime.cuda.launcher import work_of
 from graphconv.runtime.cuda.resources import Workspace, resources_of
 from graphconv.runtime.cuda.timing import RepeatedRuns
-from graphconv.runtime.executor import host_array
 from graphconv.runtime.rig import POISON, Rig, Runner
 
 _MEND = "free some, or tune with a smaller batch"
@@ -36,8 +36,8 @@ class CudaRig(Rig):
 
     def load(self, schedule: Schedule, arrays: Mapping[str, NDArray[Any]]) -> None:
         (output,) = schedule.outputs.values()
-        self.host_output = host_array(output.spec)
-        self.output = Allocation(self.gpu, output.spec.nbytes, "tuning", _MEND)
+        self.host_output = view(allocate(output.spec.span_bytes, "tuning", _MEND), output.spec)
+        self.output = Allocation(self.gpu, output.spec.span_bytes, "tuning", _MEND)
         for buffer in (*schedule.inputs.values(), *schedule.constants):
             dense = np.ascontiguousarray(arrays[buffer.name].transpose(buffer.spec.order))
             memory = self.operands[buffer.name] = Allocation(self.gpu, dense.nbytes, "tuning", _MEND)
