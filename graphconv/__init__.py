@@ -3,6 +3,7 @@
 from graphconv.errors import GraphConvError
 from graphconv.functional import conv, conv_backward_data, conv_backward_weights, conv_transpose
 from graphconv.graph import Graph
+from graphconv.onnx_import import from_onnx
 from graphconv.planning.packing import pack
 from graphconv.plans import Plan, plan
 from graphconv.reports import Profile, load_profile
@@ -18,6 +19,7 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
+    "from_onnx",
     "load_profile",
     "pack",
     "plan",

@@ -28,6 +28,10 @@ class DeviceError(GraphConvError, RuntimeError):
     """A device, or the software that drives it, is missing or has failed."""
 
 
+class MissingExtraError(GraphConvError, ImportError):
+    """A function needs a package of one of graphconv's extras."""
+
+
 class ScheduleError(GraphConvError, RuntimeError):
     """The verifier rejected a schedule, which is a bug in the planner or in a solver."""
 

@@ -132,7 +132,7 @@ def test_a_record_that_fails_is_reported_and_the_rest_go_on(run, data):
     ("line", "code", "cause"),
     [
         ("", 2, "required: COMMAND"),
-        ("plan", 2, "give a problem file, or both --x and --w (see `graphconv plan --help`)"),
+        ("plan", 2, "give a problem file, a model, or both --x and --w (see `graphconv plan --help`)"),
         ("plan --x 2,16,a --w 1", 2, "'2,16,a' must be whole numbers"),
         ("plan --x 2,8,12,12 --w 16,16,3,3", 2, "has 8 channels"),
         (f"plan {CONV} --padding 1:", 2, "'1:' must be a number"),

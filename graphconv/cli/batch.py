@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphconv.cli.model_arguments import ModelRecord
+from graphconv.cli.problem_arguments import Record
 from graphconv.cli.terminal import REPORTED_ERRORS, ExitCode, describe, print_error, print_json
 from graphconv.planning.schedule import Schedule
-from graphconv.problem_files import ProblemRecord
 from graphconv.reports.tables import Column, Table, name_column
 from graphconv.reports.wording import format_error, format_shape, visible
 from graphconv.sizes import format_bytes
@@ -31,7 +32,7 @@ def plan_summary(schedule: Schedule) -> dict[str, str]:
 
 
 def run_each(
-    records: Sequence[ProblemRecord], work: Callable[[ProblemRecord], Result], arguments: argparse.Namespace
+    records: Sequence[Record], work: Callable[[Record], Result], arguments: argparse.Namespace
 ) -> int:
     """Text is printed as each record finishes. JSON is one list, with an entry for every record."""
     entries: list[dict[str, Any]] = []
@@ -59,7 +60,9 @@ def run_each(
     return ExitCode.FAILED if failures else ExitCode.OK
 
 
-def _heading(record: ProblemRecord) -> str:
+def _heading(record: Record) -> str:
+    if isinstance(record, ModelRecord):
+        return f"== {visible(record.name)}"
     return f"== {visible(record.name)}: x {format_shape(record.x)}, w {format_shape(record.w)}"
 
 

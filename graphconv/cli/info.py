@@ -25,6 +25,7 @@ _LIBRARIES = {
     "the cuda extra": (
         "pycuda", "cuda-bindings", "cuda-core", "nvmath-python", "nvidia-cublas", "nvidia-cuda-nvrtc", "nvtx",
     ),
+    "the onnx extra": ("onnx",),
     "the skcuda extra": ("scikit-cuda",),
     "the torch extra": ("torch",),
 }  # fmt: skip

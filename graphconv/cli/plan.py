@@ -6,14 +6,15 @@ from typing import Any
 
 from graphconv import reports
 from graphconv.cli import batch, plan_arguments, problem_arguments
-from graphconv.problem_files import ProblemRecord
+from graphconv.cli.problem_arguments import Record
 from graphconv.reports.wording import format_seconds
 
 SUMMARY = "choose each convolution's variant and show its nodes and workspace, without running it"
 EXAMPLES = """
   graphconv plan --x 8,256,56,56 --w 256,256,3,3 --padding 1 --dtype bfloat16 --device h100
   graphconv plan layers.json --set wide --workspace-limit 64MiB
-  graphconv plan layers.json --name stem --explain"""
+  graphconv plan layers.json --name stem --explain
+  graphconv plan model.onnx --input-shape x=8,3,224,224 --dtype float16"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     records = problem_arguments.records(arguments)
     planner = plan_arguments.Planner.of(arguments)
 
-    def plan(record: ProblemRecord) -> batch.Result:
+    def plan(record: Record) -> batch.Result:
         planned = planner.plan(record)
         schedule = planned._schedule
         text = reports.plan_text(schedule)

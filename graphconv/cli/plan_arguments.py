@@ -4,13 +4,14 @@ import argparse
 import math
 from dataclasses import dataclass
 
+from graphconv.cli.model_arguments import ModelRecord
+from graphconv.cli.problem_arguments import Record
 from graphconv.cli.terminal import UsageError
 from graphconv.devices import PRESETS, Device
 from graphconv.engines import Engine
 from graphconv.errors import InvalidValueError
 from graphconv.planning.options import PlanOptions
 from graphconv.plans import Plan, plan_graph
-from graphconv.problem_files import ProblemRecord
 from graphconv.runtime.discovery import resolve_device
 
 
@@ -94,6 +95,8 @@ class Planner:
                 f"{self.device} cannot run: use --device cuda or --device cpu, or `graphconv plan`"
             )
 
-    def plan(self, record: ProblemRecord) -> Plan:
+    def plan(self, record: Record) -> Plan:
+        if isinstance(record, ModelRecord):
+            return plan_graph(record.graph, self.device, self.options)
         graph = record.graph(self.dtype, direction=self.direction, channels_last=self.channels_last)
         return plan_graph(graph, self.device, self.options)

@@ -1,14 +1,19 @@
-"""The arguments that say which convolutions to work on: a problem file, or one convolution by flags."""
+"""The arguments that say which convolutions to work on: a problem file, a model, or one by flags."""
 
 import argparse
 import re
 from collections.abc import Sequence
 
+from graphconv.cli import model_arguments
 from graphconv.cli.terminal import UsageError
 from graphconv.dtypes import TENSOR_DTYPES
 from graphconv.errors import GraphConvError, InvalidValueError
 from graphconv.problem_files import ProblemRecord, parse_record, read_problems, suggestion
 from graphconv.problems import Direction
+
+Record = ProblemRecord | model_arguments.ModelRecord
+
+FILE_HELP = "JSON with one problem record or a list of them, or a model whose name ends in .onnx"
 
 # Each is a record's key, and a flag of the same name.
 _RECORD_FLAGS = ("x", "w", "padding", "stride", "dilation", "groups")
@@ -19,7 +24,7 @@ _PADDING_FORMS = "a number, one per axis (1,2), before:after per axis (0:1,0:1),
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     file = parser.add_argument_group("convolutions from a file")
-    file.add_argument("file", nargs="?", metavar="FILE", help="JSON: one problem record, or a list of them")
+    file.add_argument("file", nargs="?", metavar="FILE", help=FILE_HELP)
     add_selection(file)
 
     flags = parser.add_argument_group("or one convolution by flags")
@@ -51,16 +56,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_selection(group: "argparse._ArgumentGroup") -> None:
     group.add_argument("--name", action="append", help="only the record of this name; may be repeated")
     group.add_argument("--set", action="append", help="only the records of this set; may be repeated")
+    group.add_argument(
+        model_arguments.SHAPE_FLAG,
+        action="append",
+        default=[],
+        type=_named_shape,
+        metavar="NAME=N,C,H,W",
+        help="the shape of a model's input, where it leaves sizes open; may be repeated",
+    )
 
 
-def records(arguments: argparse.Namespace) -> list[ProblemRecord]:
+def records(arguments: argparse.Namespace) -> Sequence[Record]:
     flags = {key: value for key in _RECORD_FLAGS if (value := getattr(arguments, key)) is not None}
+    model_arguments.check_shapes_are_used(arguments, [arguments.file or ""])
+    if arguments.file is not None and model_arguments.is_model(arguments.file):
+        if others := [*flags, *(key for key in ("name", "set", "direction") if getattr(arguments, key))]:
+            raise UsageError(f"--{others[0]} does not go with a model, which is taken whole")
+        return [model_arguments.read_model(arguments.file, arguments, arguments.dtype)]
     if arguments.file is not None:
         if flags:
             raise UsageError(f"--{next(iter(flags))} does not go with a file, whose records give their own")
         return selected(read_problems(arguments.file), arguments, arguments.file)
     if "x" not in flags or "w" not in flags:
-        raise UsageError("give a problem file, or both --x and --w")
+        raise UsageError("give a problem file, a model, or both --x and --w")
     if arguments.name or arguments.set:
         raise UsageError("--name and --set select records of a file, and no file is given")
     try:
@@ -93,6 +111,13 @@ def _numbers(text: str) -> list[int]:
         return [int(part) for part in re.split("[,x×]", text.strip(_BRACKETS))]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} must be whole numbers joined by commas") from None
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} must be an input's name and its shape: x=8,3,224,224")
+    return name, _numbers(sizes)
 
 
 def _padding(text: str) -> str | list[int | list[int]]:

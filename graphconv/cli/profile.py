@@ -7,8 +7,8 @@ from pathlib import Path
 
 from graphconv import reports
 from graphconv.cli import batch, plan_arguments, problem_arguments, saving
+from graphconv.cli.problem_arguments import Record
 from graphconv.cli.terminal import UsageError
-from graphconv.problem_files import ProblemRecord
 from graphconv.reports.wording import format_seconds
 
 SUMMARY = "run convolutions on random data and time each node"
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     for path in destinations.values():
         saving.check_destination(path, reading=arguments.file)
 
-    def profile(record: ProblemRecord) -> batch.Result:
+    def profile(record: Record) -> batch.Result:
         plan = planner.plan(record)
         measured = plan.profile(repeats=arguments.repeats)
         if destinations:
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     return batch.run_each(records, profile, arguments)
 
 
-def _destinations(pattern: str, records: Sequence[ProblemRecord]) -> dict[str, Path]:
+def _destinations(pattern: str, records: Sequence[Record]) -> dict[str, Path]:
     """A file for each record. A name cannot lead to another folder, nor overwrite another record's file."""
     if len(records) > 1 and _NAME not in pattern:
         raise UsageError(

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from graphconv import reports
 from graphconv.cli import batch, plan_arguments, problem_arguments
+from graphconv.cli.problem_arguments import Record
 from graphconv.cli.terminal import UsageError
 from graphconv.errors import InvalidValueError
-from graphconv.problem_files import ProblemRecord
 from graphconv.reports.wording import format_seconds, visible
 from graphconv.tuning import store
 
@@ -20,7 +20,7 @@ EXAMPLES = """
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     problem_arguments.add_arguments(parser)
     plan_arguments.add_arguments(parser)
-    budget = parser.add_argument_group("budget of each record (default: 8 seconds)")
+    budget = parser.add_argument_group("budget of each record (default: 8 seconds for each convolution)")
     budget.add_argument("--seconds", type=float, metavar="S", help="the time to search, compiling included")
     budget.add_argument("--trials", type=int, metavar="N", help="the most candidates to time")
 
@@ -33,22 +33,29 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"{flag} must be above zero, not {budget}")
     planner.check_can_run()
     path = planner.options.tuning_store
+    from graphconv.planning.explaining import candidates  # late, as it loads the solvers
 
-    def tune(record: ProblemRecord) -> batch.Result:
+    def tune(record: Record) -> batch.Result:
         saves = store.saves
         tuned = planner.plan(record).tune(seconds=arguments.seconds, trials=arguments.trials)
-        (choice,) = tuned._schedule.choices
-        if choice.tuned is None:
+        searches = [choice.tuned for choice in tuned._schedule.choices if choice.tuned]
+        if not searches:
             raise InvalidValueError("nothing was tuned: it is empty, or no variant keeps the tolerance")
         if path is not None and store.saves == saves:
             raise InvalidValueError(f"the choice could not be saved in {path}: use another --tuning-store")
-        tried = tuned.explain()[: len(choice.tuned.trials)]
+        rows = [
+            row
+            for choice in tuned._schedule.choices
+            if choice.tuned
+            for row in candidates(choice)[: len(choice.tuned.trials)]
+        ]
+        tried = reports.candidate_table(rows)[:]
         text = repr(tried) + ("" if path is None else f"\nSaved in {visible(str(path))}")
         data = {"plan": reports.plan_data(tuned._schedule), "candidates": list(map(asdict, tried))}
-        guess = choice.tuned.trials[0]
+        guesses = [search.trials[0].seconds for search in searches]
         times = {
-            "untuned": "-" if guess.seconds is None else format_seconds(guess.seconds),
-            "tuned": format_seconds(choice.tuned.seconds),
+            "untuned": "-" if None in guesses else format_seconds(sum(filter(None, guesses))),
+            "tuned": format_seconds(sum(search.seconds for search in searches)),
         }
         return batch.Result(text, data, batch.plan_summary(tuned._schedule) | times)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
 from graphconv.algorithms import AUTO
-from graphconv.cli import plan_arguments, problem_arguments
+from graphconv.cli import model_arguments, plan_arguments, problem_arguments
 from graphconv.cli.terminal import ExitCode, UsageError, print_error, print_json
 from graphconv.errors import InvalidValueError
 from graphconv.planning.options import parse_gemm
@@ -31,9 +31,7 @@ _SOLVERS = tuple(solver.name for solver in SOLVERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="JSON: one problem record, or a list of them"
-    )
+    parser.add_argument("files", nargs="+", metavar="FILE", help=problem_arguments.FILE_HELP)
     records = parser.add_argument_group("records")
     problem_arguments.add_selection(records)
     records.add_argument(
@@ -118,7 +116,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _records(arguments: argparse.Namespace) -> list[ProblemRecord]:
     """A shard may be empty, but the filters must leave something."""
     where = ", ".join(arguments.files)
-    every = [record for path in arguments.files for record in read_problems(path)]
+    model_arguments.check_shapes_are_used(arguments, arguments.files)
+    every: list[ProblemRecord] = []
+    for path in arguments.files:
+        if model_arguments.is_model(path):
+            every += model_arguments.read_model(path, arguments).convolutions()
+        else:
+            every += read_problems(path)
     records = [
         record
         for record in problem_arguments.selected(every, arguments, where)

@@ -1,0 +1,58 @@
+"""An ONNX model in the place of a problem file."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphconv.cli.terminal import UsageError
+from graphconv.errors import GraphConvError, InvalidValueError
+from graphconv.graph import Graph, snapshot
+from graphconv.onnx_import import import_graph
+from graphconv.operations import Convolution
+from graphconv.problem_files import ProblemRecord
+
+SHAPE_FLAG = "--input-shape"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    graph: Graph
+
+    def convolutions(self) -> list[ProblemRecord]:
+        """Each distinct one, under the name of its first node. A transposed one is a data gradient."""
+        records: dict[object, ProblemRecord] = {}
+        for conv in snapshot(self.graph).operations:
+            if isinstance(conv, Convolution):
+                problem = conv.problem
+                # Output padding can reach beyond the last window, where a record's x cannot say so.
+                padding = tuple((before, max(after, 0)) for before, after in problem.padding)
+                geometry = problem.x.shape, problem.w.shape, padding, problem.stride, problem.dilation
+                record = ProblemRecord(
+                    conv.name, *geometry, problem.groups,
+                    set=self.name, dtype=problem.x.dtype, direction=problem.direction,
+                )  # fmt: skip
+                records.setdefault((geometry, problem.groups, problem.direction), record)
+        if not records:
+            raise InvalidValueError(f"the model {self.name!r} has no convolutions")
+        return list(records.values())
+
+
+def is_model(path: str) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
+def check_shapes_are_used(arguments: argparse.Namespace, paths: Sequence[str]) -> None:
+    if arguments.input_shape and not any(map(is_model, paths)):
+        raise UsageError(f"{SHAPE_FLAG} is for a model, and no file's name ends in .onnx")
+
+
+def read_model(path: str, arguments: argparse.Namespace, dtype: str | None = None) -> ModelRecord:
+    try:
+        graph = import_graph(path, dict(arguments.input_shape), dtype, channels_last=arguments.channels_last)
+    except GraphConvError as error:
+        message = " ".join(map(str.strip, str(error).removeprefix("from_onnx: ").splitlines()))
+        hint = f" (here, {SHAPE_FLAG} NAME=N,C,H,W for each input)" if "input_shapes" in message else ""
+        raise InvalidValueError(message + hint) from None
+    return ModelRecord(Path(path).stem, graph)

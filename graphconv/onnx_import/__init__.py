@@ -1,0 +1,34 @@
+"""ONNX models as graphs."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphconv.errors import MissingExtraError
+from graphconv.graph import Graph
+
+
+def from_onnx(
+    path: str | os.PathLike[str],
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dtype: Any = None,
+) -> Graph:
+    """The model in an ONNX file, with its inputs and outputs under their own names.
+
+    `input_shapes` fixes the sizes that the model leaves open, such as the batch. Every tensor takes the float
+    type `dtype`, by default that of the model's first input. One error lists all unsupported nodes.
+    """
+    return import_graph(path, input_shapes, dtype, channels_last=False)
+
+
+def import_graph(path: object, input_shapes: object, dtype: object, *, channels_last: bool) -> Graph:
+    if importlib.util.find_spec("onnx") is None:
+        raise MissingExtraError(
+            'from_onnx needs the onnx package: install graphconv\'s onnx extra (pip install ".[onnx]" in its '
+            "checkout)"
+        )
+    from graphconv.onnx_import.importing import import_model
+
+    return import_model(path, input_shapes, dtype, channels_last=channels_last)

@@ -1,0 +1,91 @@
+"""ONNX's own node tests, for every kind of node that from_onnx converts."""
+
+import importlib
+import pkgutil
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node as node_cases
+
+import graphconv as gcv
+from graphconv.onnx_import.converters import CONVERTERS
+from tests.harness import run_poisoned
+
+# Any input of these may be computed. The others' inputs after the first are settings, and must be constant.
+TAKES_TENSORS = re.compile("Add|.*Normalization|Concat|Gemm|MatMul|Mul|PRelu|Sub|Sum")
+
+# These must be refused, and all other float32 cases must pass.
+REFUSED = re.compile(
+    "training_mode|training_dropout(?!_zero)|matmul_(3d|4d|1d|bcast)|empty_features|pad_to_empty|"
+    "empty_set|start_out_of_bounds|neg_steps|zero_size_splits|"
+    "cubic|tf_crop|antialias|not_larger|not_smaller|half_pixel_symmetric|downsample_sizes_nearest$|"
+    "downsample_sizes_linear_pytorch|nearest_(floor_align_corners|round_prefer_ceil_asymmetric|ceil_half_pixel)"
+)
+# The expected values of these differ from those of ONNX Runtime, with which graphconv sides.
+DISPUTED = re.compile("count_include_pad_is_1_ceil_mode_is_True|downsample_scales_linear_align_corners")
+
+
+def as_array(data):
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+
+
+def cases(kind):
+    """Importing a module registers its cases. collect_testcases takes seconds to import them all."""
+    with np.errstate(all="ignore"):
+        for module in pkgutil.iter_modules(node_cases.__path__):
+            if module.name.replace("_", "") in (kind.lower(), kind.lower().removesuffix("alization")):
+                importlib.import_module(f"{node_cases.__name__}.{module.name}")
+    for case in node_cases._NodeTestCases:
+        inputs, outputs = ([as_array(data) for data in side] for side in case.data_sets[0])
+        is_float32 = all(getattr(side[0], "dtype", None) == np.float32 for side in (inputs, outputs))
+        if [node.op_type for node in case.model.graph.node] == [kind] and is_float32:
+            yield case, inputs, outputs
+
+
+def check(kind, device, path, first_constant):
+    passed = 0
+    for case, arrays, outputs in cases(kind):
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        named = [
+            (entry.name, np.asarray(array)) for entry, array in zip(model.graph.input, arrays, strict=True)
+        ]
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(array, name) for name, array in named[first_constant:]
+        )
+        if kind in ("Dropout", "LayerNormalization", "MaxPool"):  # their other outputs are for training
+            del model.graph.output[1:]
+        onnx.save(model, path)
+        if REFUSED.search(case.name):
+            with pytest.raises(gcv.GraphConvError, match=kind):
+                gcv.from_onnx(path)
+            continue
+        inputs = dict(named[:first_constant])
+        if DISPUTED.search(case.name):
+            import onnxruntime
+
+            outputs = onnxruntime.InferenceSession(path).run(None, inputs)
+        results = run_poisoned(gcv.plan(gcv.from_onnx(path), device=device), inputs, device)
+        for entry, expected in zip(model.graph.output, outputs, strict=False):
+            assert results[entry.name].shape == expected.shape, case.name
+            # The cases' own bounds leave no room for sums that nearly cancel.
+            floor = 1e-5 * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            np.testing.assert_allclose(results[entry.name], expected, case.rtol, floor, err_msg=case.name)
+        passed += 1
+    return passed
+
+
+@pytest.mark.parametrize(("kind", "at_least"), [("Conv", 6), ("ConvTranspose", 11)])
+def test_convolutions(device, kind, at_least, tmp_path):
+    for first_constant in (1, 9):
+        assert check(kind, device, tmp_path / "case.onnx", first_constant) >= at_least
+
+
+# Cast's cases round, where a graph keeps its one type, and Gather's all take several indices.
+@pytest.mark.parametrize(
+    "kind", sorted(CONVERTERS.keys() - {"Conv", "ConvTranspose", "Cast", "CastLike", "Gather"})
+)
+def test_other_nodes(kind, tmp_path):
+    for first_constant in (1, 9) if TAKES_TENSORS.fullmatch(kind) else (1,):
+        assert check(kind, "cpu", tmp_path / "case.onnx", first_constant) > 0
