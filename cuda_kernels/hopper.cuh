@@ -5,7 +5,7 @@
 constexpr int WARPGROUP = 4 * WARP;
 
 // A line is one row's or column's terms in a stage. Its 16-byte chunks are swizzled over the banks.
-constexpr int LINE_BYTES = 2 * STAGE_TERMS, STEP_BYTES = 32, STEPS = LINE_BYTES / STEP_BYTES;
+constexpr int STAGE_TERMS = LINE_BYTES / sizeof(Operand), STEP_BYTES = 32, STEPS = LINE_BYTES / STEP_BYTES;
 constexpr int SWIZZLE_PERIOD = 1024;
 static_assert(LINE_BYTES == 32 || LINE_BYTES == 64 || LINE_BYTES == 128);
 

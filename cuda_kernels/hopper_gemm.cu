@@ -117,10 +117,8 @@ inline void sum_split_tile(Stages& stages, int stage_count, unsigned own_rows, S
   }
 }
 
-inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, Stages& stages) {
-  const int first_row = consumer * ROW_TILES * 64;
-  Sums totals[ROW_TILES] = {};
-  (SPLIT ? sum_split_tile : sum_tile)(stages, args.stage_count, first_row * LINE_BYTES, totals);
+// Call visit(part, rows, first_channel, columns) on each 64 of a consumer's rows.
+template <class Visit> inline void for_each_part(const Arguments& args, const Tile& tile, int first_row, Visit visit) {
 #pragma unroll
   for (int part = 0; part < ROW_TILES; ++part) {
     Row rows[2];
@@ -131,9 +129,19 @@ inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, 
       rows[index] = Row(args.destination, Point(row, args.points));
       rows[index].offset += tile.gemm * args.gemm_stride;
     }
-    store_sums(args.destination, totals[part], rows, tile.gemm * args.gemm_channels + tile.first_column,
-               args.columns - tile.first_column);
+    visit(part, rows, tile.gemm * args.gemm_channels + tile.first_column, args.columns - tile.first_column);
   }
+}
+
+inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, Stages& stages) {
+  const int first_row = consumer * ROW_TILES * 64;
+  if constexpr (HAS_RESIDUAL)
+    for_each_part(args, tile, first_row,
+                  [&](int, const auto&... place) { prefetch_residual(args.destination, place...); });
+  Sums totals[ROW_TILES] = {};
+  (SPLIT ? sum_split_tile : sum_tile)(stages, args.stage_count, first_row * LINE_BYTES, totals);
+  for_each_part(args, tile, first_row,
+                [&](int part, const auto&... place) { store_sums(args.destination, totals[part], place...); });
 }
 
 HOPPER_KERNEL hopper_gemm(const __grid_constant__ Arguments args) {

@@ -1,11 +1,12 @@
 // The frame of a Hopper kernel. Blocks are persistent, and take tiles in turn. In each, one producer thread feeds
-// rings of stages through the copy engine, running ahead into the next tile, and two consumer warpgroups multiply.
+// rings of stages through the copy engine, running ahead into the next tile, and consumer warpgroups multiply.
 // The blocks of a cluster take tiles with the same columns, and each fetches a share of those for all.
 #pragma once
 #include "hopper.cuh"
 #include "indexing.cuh"
 
-constexpr int CONSUMERS = 2, THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 constexpr int COLUMN_BYTES = BLOCK_COLUMNS * LINE_BYTES;
 static_assert(COLUMN_BYTES / CLUSTER % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
 
@@ -94,10 +95,10 @@ template <class Produce, class Consume> inline void run_roles(Produce produce, C
   synchronise_cluster<true>();  // the barriers are ready in every block
   const int warpgroup = warpgroup_index();
   if (warpgroup == CONSUMERS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce(threadIdx.x == CONSUMERS * WARPGROUP);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(warpgroup);
   }
 }

@@ -68,6 +68,20 @@ struct PackInputs {
   }
 };
 
+// Before a tile's products, so that its residual is in L2 when they end. A quad shares out a row's cache lines.
+inline void prefetch_residual(const Destination& destination, const Row (&rows)[2], int first_channel, int columns) {
+  constexpr int LINE_COLUMNS = 128 / sizeof(Result);
+#pragma unroll
+  for (int first = 0; first < BLOCK_COLUMNS; first += 4 * LINE_COLUMNS) {
+    const int column = first + lane_index() % 4 * LINE_COLUMNS;
+#pragma unroll
+    for (const Row& row : rows)
+      if (LANES > 1 & row.offset != NOWHERE & column < min(columns, BLOCK_COLUMNS))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(destination.epilogue.residual + row.residual_offset +
+                                                      first_channel + column));
+  }
+}
+
 // `columns` of the block's columns exist, and the first is the result's `first_channel`.
 inline void store_sums(const Destination& destination, const Sums& sums, const Row (&rows)[2], int first_channel,
                        int columns) {

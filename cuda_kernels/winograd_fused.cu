@@ -237,41 +237,58 @@ template <class Round> inline void run_rounds(Round round) {
   }
 }
 
+// The rows of y that a thread has sums of: the upper and the lower output of each of its two tiles.
+// A set of them is a mask, with bit 2·tile + output for each.
+struct Outputs {
+  Row upper[2], lower[2];
+
+  Outputs(const Arguments& args, const Block& block, int consumer, unsigned wanted) {
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const Tile tile(args, block, 64 * consumer + own_first_row() + 8 * index);
+      const TileRow row(args, block.first_row + tile.row);
+#pragma unroll
+      for (int output = 0; output < 2; ++output)
+        if (tile.exists & row.top + output < args.y_size[0] & wanted >> 2 * index + output)
+          (output ? lower : upper)[index] =
+              Row(args.destination, Point(row.sample, row.plane, row.top + output, block.left + tile.column));
+    }
+  }
+
+  // A V that is not finite spoils all its columns, so one is enough to look at.
+  unsigned not_finite(const Sums (&sums)[POSITIONS]) const {
+    unsigned mask = 0;
+#pragma unroll
+    for (int bit = 0; bit < 4; ++bit)
+      mask |= ((bit % 2 ? lower : upper)[bit / 2].offset != NOWHERE & !isfinite(sums[bit % 2][bit / 2 * 2])) << bit;
+    return mask;
+  }
+};
+
 inline void compute_block(const Arguments& args, unsigned number, int consumer, bool halved, Rings& rings) {
   const Block block(args, number);
+  const int first_channel = block.group * args.columns + block.first_column,
+            columns = args.columns - block.first_column;
+  if constexpr (HAS_RESIDUAL) {
+    const Outputs outputs(args, block, consumer, ~0u);
+    prefetch_residual(args.destination, outputs.upper, first_channel, columns);
+    prefetch_residual(args.destination, outputs.lower, first_channel, columns);
+  }
   const float gain = halved ? 0.5f : 1.0f;
   Sums sums[POSITIONS] = {};
   sum_block(args, Reader(args, block, consumer), round_pair<Operand>(gain, gain), rings, sums);
 
-  Row rows[2][2] = {{Row(), Row()}, {Row(), Row()}};  // left to itself, NVRTC 13.0 constructs only two
-  unsigned char& recorded = args.overflows[(int64(number) * CLUSTER + cluster_rank()) * 64 + threadIdx.x / 4];
-  const unsigned wanted = halved ? recorded : ~0u;
-  unsigned overflows = 0;
-#pragma unroll
-  for (int index = 0; index < 2; ++index) {
-    const Tile tile(args, block, 64 * consumer + own_first_row() + 8 * index);
-    const TileRow row(args, block.first_row + tile.row);
-#pragma unroll
-    for (int output = 0; output < 2; ++output) {
-      const unsigned bit = 1 << (2 * index + output);
-      if (!tile.exists || row.top + output >= args.y_size[0] || !(wanted & bit)) continue;
-      rows[output][index] =
-          Row(args.destination, Point(row.sample, row.plane, row.top + output, block.left + tile.column));
-      // A V that is not finite spoils all its columns.
-      if (!isfinite(sums[output][2 * index])) overflows |= bit;
-    }
-  }
+  unsigned char& overflows = args.overflows[(int64(number) * CLUSTER + cluster_rank()) * 64 + threadIdx.x / 4];
+  const Outputs outputs(args, block, consumer, halved ? overflows : ~0u);
   if (halved) {
 #pragma unroll
     for (int index = 0; index < BLOCK_COLUMNS; ++index) sums[index % 2][index / 2] *= 2.0f;
   } else if (threadIdx.x % 4 == 0) {
-    recorded = overflows;
-    if (overflows) raise_overflow_flag();
+    overflows = outputs.not_finite(sums);
+    if (outputs.not_finite(sums)) raise_overflow_flag();
   }
-#pragma unroll
-  for (int output = 0; output < 2; ++output)
-    store_sums(args.destination, sums[output], rows[output], block.group * args.columns + block.first_column,
-               args.columns - block.first_column);
+  store_sums(args.destination, sums[0], outputs.upper, first_channel, columns);
+  store_sums(args.destination, sums[1], outputs.lower, first_channel, columns);
 }
 
 HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {

@@ -93,6 +93,11 @@ class StackShape(NamedTuple):
     taps: int
     tap_terms: int
     halves: int
+    term_bytes: int = 2
+
+    @property
+    def tap_bytes(self) -> int:
+        return self.tap_terms * self.term_bytes
 
     def tiles(self, tile: GemmTile) -> int:
         """Of whole clusters."""
@@ -100,7 +105,7 @@ class StackShape(NamedTuple):
         return self.gemms * row_blocks * ceil_div(self.columns, tile.block_columns)
 
     def stage_count(self, tile: GemmTile) -> int:
-        return self.taps * ceil_div(self.tap_terms, tile.stage_terms)
+        return self.taps * ceil_div(self.tap_bytes, tile.line_bytes)
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class GemmStack:
         shape, gather, rank = self.shape, self.gather, len(self.gather.taps)
         gathers, pitch = gather != Gather.none(rank), shape.halves * shape.tap_terms
         samples, channels, *space = self.left.spec.shape
-        box = (tile.block_rows, tile.stage_terms)
+        box = (tile.block_rows, tile.line_bytes // shape.term_bytes)
         if gathers:
             strides = TensorSpec.dense((samples, *space, channels), self.left.spec.dtype).strides[:-1]
             left = TensorMap(self.left, (samples, *space, channels), strides, box, gather.windows)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from graphconv.dtypes import DType
 from graphconv.nodes.base import Span
 from graphconv.nodes.hopper_config import GemmTile
 from graphconv.nodes.hopper_gemm import Gather, GemmStack, StackShape
@@ -18,7 +19,7 @@ def gather_of(problem: ConvProblem) -> Gather:
     return Gather(problem.filter_shape, problem.stride, problem.padding, problem.dilation)
 
 
-def stack_shape(problem: ConvProblem, *, split_operands: bool) -> StackShape:
+def stack_shape(problem: ConvProblem, dtype: DType, *, split_operands: bool) -> StackShape:
     return StackShape(
         gemms=problem.groups,
         rows=problem.y.size // problem.y.shape[1],
@@ -26,6 +27,7 @@ def stack_shape(problem: ConvProblem, *, split_operands: bool) -> StackShape:
         taps=math.prod(problem.filter_shape),
         tap_terms=round_up(problem.group_in_channels, CHUNK),
         halves=2 if split_operands else 1,
+        term_bytes=dtype.itemsize,
     )
 
 
@@ -38,7 +40,7 @@ class HopperImplicitGemm(ImplicitGemmNode):
 
     @property
     def stack(self) -> GemmStack:
-        shape = stack_shape(self.problem, split_operands=self.split_operands)
+        shape = stack_shape(self.problem, self.left.packed.spec.dtype, split_operands=self.split_operands)
         destination = Destination(self.writer, shape.columns, self.left.exponents, self.right.exponents)
         return GemmStack(shape, self.left.packed, self.right.packed, gather_of(self.problem), destination)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from graphconv.nodes.base import Buffer
-from graphconv.nodes.hopper_config import SHARED_BYTES, THREADS, Tile
+from graphconv.nodes.hopper_config import SHARED_BYTES, WARPGROUP, Tile
 from graphconv.nodes.launches import (
     POINTER_ALIGNMENT,
     Constants,
@@ -71,7 +71,7 @@ def columns_map(buffer: Buffer, rows: int, row_length: int, tile: Tile, lanes: i
 
     So those lines get columns lanes·q + 2j and the next, and its sums are of `lanes` neighbours.
     """
-    share, terms = tile.block_columns // tile.cluster, tile.stage_terms
+    share, terms = tile.block_columns // tile.cluster, tile.line_bytes // buffer.spec.dtype.itemsize
     if lanes <= 2:
         return TensorMap(buffer, (rows, 1, 1, 1, row_length), (row_length,) * 4, (share, 1, 1, 1, terms))
     together, dealt = _QUAD * lanes, (lanes // 2, _QUAD, 2)
@@ -98,7 +98,8 @@ def hopper_launch(
         **destination.writer.constants,
         "Operand": dtype,
         "BLOCK_COLUMNS": tile.block_columns,
-        "STAGE_TERMS": tile.stage_terms,
+        "LINE_BYTES": tile.line_bytes,
+        "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
         "SHARED_BYTES": SHARED_BYTES,
         "LANES": destination.lanes,
@@ -116,7 +117,7 @@ def hopper_launch(
         arguments,
         {f"destination.{field}": buffer for field, buffer in outgoing.items()} | pointers,
         blocks=min(arguments.tiles, processors // tile.cluster) * tile.cluster,
-        block=(THREADS, 1),
+        block=((tile.consumers + 1) * WARPGROUP, 1),
         declarations=declare_wgmma(tile.block_columns, dtype),
         shared_bytes=SHARED_BYTES,
     )

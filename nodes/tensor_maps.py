@@ -1,4 +1,4 @@
-"""How Hopper's copy engine sees a buffer of 16-bit values. The executor has the driver encode it."""
+"""How Hopper's copy engine sees a buffer. The executor has the driver encode it."""
 
 import ctypes
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ class TensorMap:
     """Axes run from the slowest to the fastest, which is contiguous and has no stride here.
 
     With `windows` the axes are (sample, space..., channel), and `box` is (windows, channels).
+    float32 values are rounded to TF32 on their way.
     """
 
     buffer: Buffer

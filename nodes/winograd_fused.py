@@ -111,7 +111,7 @@ class FusedWinograd(ImplicitGemmNode):
             tap_pitch=(group_terms, taps[0] * group_terms),
             block_height=grid.height,
             patch_width=grid.patch_width,
-            patch_bytes=grid.patch_lines * 2 * tile.stage_terms,
+            patch_bytes=grid.patch_lines * tile.line_bytes,
             segment_rows=grid.segment_rows,
             segments=grid.segments,
             group_terms=group_terms,

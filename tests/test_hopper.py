@@ -27,6 +27,7 @@ both_directions = pytest.mark.parametrize("direction", ["forward", "backward_dat
 
 WGMMA = [f"implicit_gemm_{form}_wgmma" for form in ("split", "fp16", "bf16")]
 KERNELS = {"implicit": WGMMA, "fused": "winograd_fused"}
+TF32 = "implicit_gemm_tf32"
 both_kernels = pytest.mark.parametrize("algorithm", KERNELS.values(), ids=KERNELS)
 
 
@@ -75,6 +76,12 @@ def test_geometry(case, name, direction, algorithm):
 @pytest.mark.parametrize("case", DENSE.values(), ids=DENSE)
 def test_split_operands(case, channels_last):
     assert_as_predicted(case, "fp32", channels_last=channels_last, algorithm=WGMMA)
+
+
+@both_orders
+@pytest.mark.parametrize("case", DENSE.values(), ids=DENSE)
+def test_tf32_operands_are_rounded_by_the_copy_engine(case, channels_last):
+    assert_as_predicted(case, "tf32", channels_last=channels_last, algorithm=TF32)
 
 
 @both_kernels
@@ -169,16 +176,19 @@ def test_a_fold_scales_each_sample_by_itself():
 
 
 TILES = [
-    ("bf16", WGMMA, GemmTile(256, 64, 2, 128)),
-    ("bf16", WGMMA, GemmTile(192, 32, 2, 256)),
-    ("bf16", WGMMA, GemmTile(160, 64, 1, 256)),
-    ("tf32", WGMMA, GemmTile(96, 16, 1, 128)),
-    ("fp32", WGMMA, GemmTile(192, 32, 2, 128)),
-    ("fp32", WGMMA, GemmTile(64, 64, 2, 256)),
-    ("bf16", "winograd_fused", FusedTile(128, 64, 2, 8)),
-    ("fp16", "winograd_fused", FusedTile(160, 32, 1, 8)),
-    ("tf32", "winograd_fused", FusedTile(96, 64, 1, 8)),
-    ("fp16", "winograd_fused", FusedTile(64, 32, 2, 8)),
+    ("bf16", WGMMA, GemmTile(256, 128, 2, 128)),
+    ("bf16", WGMMA, GemmTile(192, 64, 2, 256)),
+    ("bf16", WGMMA, GemmTile(160, 128, 1, 256)),
+    ("bf16", WGMMA, GemmTile(192, 128, 2, 192)),
+    ("fp32", WGMMA, GemmTile(96, 64, 1, 192)),
+    ("tf32", TF32, GemmTile(128, 32, 2, 192)),
+    ("tf32", WGMMA, GemmTile(96, 32, 1, 128)),
+    ("fp32", WGMMA, GemmTile(192, 64, 2, 128)),
+    ("fp32", WGMMA, GemmTile(64, 128, 2, 256)),
+    ("bf16", "winograd_fused", FusedTile(128, 128, 2, 8)),
+    ("fp16", "winograd_fused", FusedTile(160, 64, 1, 8)),
+    ("tf32", "winograd_fused", FusedTile(96, 128, 1, 8)),
+    ("fp16", "winograd_fused", FusedTile(64, 64, 2, 8)),
 ]
 
 
@@ -230,7 +240,7 @@ def test_any_magnitude(name, scales, algorithm):
     assert_within(conv_error(x, w, "cuda", algorithm=algorithm, tolerance=tolerance)[0], tolerance)
 
 
-@pytest.mark.parametrize("tile", [FusedTile(64, 64, 1, 16), FusedTile(128, 64, 2, 16)], ids=str)
+@pytest.mark.parametrize("tile", [FusedTile(64, 128, 1, 16), FusedTile(128, 128, 2, 16)], ids=str)
 @pytest.mark.parametrize("name", ["fp16", "bf16"])
 def test_sums_of_rows_that_overflow_are_redone_and_spoil_no_other_sample(monkeypatch, name, tile):
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))

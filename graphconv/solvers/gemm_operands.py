@@ -10,6 +10,7 @@ from graphconv.nodes.implicit_gemm import Operand
 from graphconv.nodes.operand_pack import CHUNK, OperandPack, OperandRepair, PackGrid
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site
+from graphconv.solvers.rearranging import copy_step
 from graphconv.tensors import TensorSpec
 
 
@@ -19,13 +20,14 @@ class OperandForm(StrEnum):
     SPLIT = "split"  # float32 scaled, as a high and a low fp16 half
     # Held in fp16, which is exact and can be transposed on its way to the tensor cores, as bytes cannot.
     INT8 = "int8"
+    TF32 = "tf32"  # float32 as it is, in whole chunks: half the rate, but no pass to pack it. Hopper only.
 
     @property
     def dtype(self) -> DType:
-        return DType.BFLOAT16 if self is OperandForm.BF16 else DType.FLOAT16
+        return {OperandForm.BF16: DType.BFLOAT16, OperandForm.TF32: DType.FLOAT32}.get(self, DType.FLOAT16)
 
 
-FORMS = {
+FORMS: dict[DType, tuple[OperandForm, ...]] = {
     DType.FLOAT32: (OperandForm.SPLIT, OperandForm.FP16),
     DType.FLOAT16: (OperandForm.FP16,),
     DType.BFLOAT16: (OperandForm.BF16,),
@@ -49,13 +51,17 @@ def prepare_operand(
     ):
         return Operand(source), []
 
+    packed = site.new_buffer(f"{role}_packed", spec)
+    if form is OperandForm.TF32:
+        return Operand(packed), [copy_step(site, role, source, packed, device)]
+
     samples = spec.shape[0]
     grid = PackGrid(source.spec, groups, 1 if one_scale else samples, device.processors)
     pack = OperandPack(
         operation=site.operation,
         label=role,
         source=source,
-        packed=site.new_buffer(f"{role}_packed", spec),
+        packed=packed,
         grid=grid,
         split=form is OperandForm.SPLIT,
     )

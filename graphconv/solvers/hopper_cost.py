@@ -53,10 +53,10 @@ def node_seconds(
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: int, device: Device) -> float:
     sums = tile.block_rows * tile.block_columns
-    products = sums * tile.stage_terms * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+    products = sums * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
     lines = shape.halves * (tile.block_rows + tile.block_columns / tile.cluster)
-    shortest = _SHORTEST_RAGGED_LINE_BYTES if shape.tap_terms < tile.stage_terms else _SHORTEST_LINE_BYTES
-    copies = lines * max(2 * tile.stage_terms, shortest) * _COPY_CYCLES_PER_BYTE
+    shortest = _SHORTEST_RAGGED_LINE_BYTES if shape.tap_bytes < tile.line_bytes else _SHORTEST_LINE_BYTES
+    copies = lines * max(tile.line_bytes, shortest) * _COPY_CYCLES_PER_BYTE
     promotion = (shape.halves - 1) * sums * _PROMOTION_CYCLES_PER_SUM
     stage = _overlapped(products * _GEMM.product, copies) + promotion + _GEMM.stage
     cycles = shape.stage_count(tile) * stage + sums * result_bytes * _STORE_CYCLES_PER_BYTE

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from graphconv.devices import Device
 from graphconv.engines import Engine
 from graphconv.nodes.fused_grid import FusedGrid, upright
-from graphconv.nodes.hopper_config import BLOCK_COLUMNS, STAGE_TERMS, FusedTile, GemmTile, Tile
+from graphconv.nodes.hopper_config import BLOCK_COLUMNS, LINE_BYTES, FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div, round_up
@@ -18,7 +18,7 @@ from graphconv.solvers import hopper_cost
 from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
-_BLOCK_ROWS = (128, 256)
+_BLOCK_ROWS = (128, 192, 256)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
 
@@ -52,14 +52,14 @@ class TiledVariant(Variant, Generic[AnyTile]):
         return (replace(self, rank=rank) for rank in ranks if rank != self.rank)
 
 
-def stage_terms(tap_terms: int, *, ends_in_zeros: bool) -> list[int]:
-    """A stage may reach past a tap's terms only where the tensor ends there, and the copies bring zeros."""
-    allowed = [terms for terms in STAGE_TERMS if ends_in_zeros or tap_terms % terms == 0]
-    return [terms for terms in allowed if terms < 2 * tap_terms or terms == min(allowed)][:2]
+def line_lengths(tap_bytes: int, *, ends_in_zeros: bool) -> list[int]:
+    """A line may reach past a tap's terms only where the tensor ends there, and the copies bring zeros."""
+    allowed = [length for length in LINE_BYTES if ends_in_zeros or tap_bytes % length == 0]
+    return [length for length in allowed if length < 2 * tap_bytes or length == min(allowed)][:2]
 
 
 def _block_columns(columns: int) -> list[int]:
-    """Those that waste little, and no more than twice as narrow as will serve."""
+    """Those that waste little, and are not needlessly narrow."""
     least = round_up(columns, BLOCK_COLUMNS[0])
     return [
         width
@@ -72,9 +72,9 @@ def _block_columns(columns: int) -> list[int]:
 def gemm_tiles(
     shape: StackShape, result_bytes: int, device: Device, *, ends_in_zeros: bool
 ) -> list[GemmTile]:
-    terms = stage_terms(shape.tap_terms, ends_in_zeros=ends_in_zeros)
+    lines = line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros)
     tiles = itertools.starmap(
-        GemmTile, itertools.product(_block_columns(shape.columns), terms, _CLUSTERS, _BLOCK_ROWS)
+        GemmTile, itertools.product(_block_columns(shape.columns), lines, _CLUSTERS, _BLOCK_ROWS)
     )
     return sorted(
         (tile for tile in tiles if tile.is_valid(shape.halves)),
@@ -101,11 +101,10 @@ def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
 @functools.lru_cache(maxsize=256)
 def fused_tiles(problem: ConvProblem, tap_terms: int, device: Device) -> list[FusedTile]:
     grids = fused_grids(problem)
-    terms = stage_terms(
-        max(tap_terms, 32) if problem.groups == 1 else tap_terms, ends_in_zeros=problem.groups == 1
-    )
+    is_whole = problem.groups == 1
+    lines = line_lengths(2 * (max(tap_terms, 32) if is_whole else tap_terms), ends_in_zeros=is_whole)
     tiles = itertools.starmap(
-        FusedTile, itertools.product(_block_columns(problem.group_out_channels), terms, _CLUSTERS, grids)
+        FusedTile, itertools.product(_block_columns(problem.group_out_channels), lines, _CLUSTERS, grids)
     )
     return sorted(
         (tile for tile in tiles if tile.is_valid),

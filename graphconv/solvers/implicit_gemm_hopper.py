@@ -8,14 +8,15 @@ from graphconv.arithmetic import SPLIT_ERROR, promoted_errors, tensor_core_error
 from graphconv.devices import Device
 from graphconv.dtypes import ROUNDING_ERROR, DType
 from graphconv.nodes.base import Step
-from graphconv.nodes.hopper_config import STAGE_TERMS, GemmTile, not_hopper
+from graphconv.nodes.hopper_config import MOST_STAGE_TERMS, GemmTile, not_hopper
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm, gather_of, stack_shape
+from graphconv.nodes.operand_pack import CHUNK
 from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers.base import Site, Variant
 from graphconv.solvers.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.gemm_operands import FORMS, OperandForm, prepare_operand
-from graphconv.solvers.hopper_tiles import TiledVariant, gemm_tiles, stage_terms
+from graphconv.solvers.hopper_tiles import TiledVariant, gemm_tiles, line_lengths
 from graphconv.solvers.split_reduction import split_writer
 
 
@@ -30,8 +31,12 @@ class HopperVariant(TiledVariant[GemmTile]):
         return f"implicit_gemm_{self.form}_wgmma"
 
     @property
+    def family(self) -> object:
+        return super().family, self.form
+
+    @property
     def shape(self) -> StackShape:
-        return stack_shape(self.problem, split_operands=self.form is OperandForm.SPLIT)
+        return stack_shape(self.problem, self.form.dtype, split_operands=self.form is OperandForm.SPLIT)
 
     @property
     def ends_in_zeros(self) -> bool:
@@ -50,8 +55,10 @@ class HopperVariant(TiledVariant[GemmTile]):
             ROUNDING_ERROR[self.problem.y.dtype],
         )
         if self.form is OperandForm.SPLIT:
-            run = min(max(STAGE_TERMS), self.problem.group_in_channels)
+            run = min(MOST_STAGE_TERMS, self.problem.group_in_channels)
             return math.hypot(SPLIT_ERROR, *promoted_errors(terms, run, self.device), rounding)
+        # TF32 has fp16's digits, and its sums are truncated twice as often.
+        terms *= self.shape.term_bytes // 2
         operands = [ROUNDING_ERROR[DType.FLOAT16]] * 2 if self.problem.x.dtype is DType.FLOAT32 else []
         return math.hypot(*operands, *tensor_core_errors(terms, self.device), rounding)
 
@@ -85,7 +92,10 @@ def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
     forward = as_forward(problem)
     if forward.x.size == 0 or gather_of(forward).refusal:
         return
-    for form in FORMS[forward.x.dtype]:
+    forms = FORMS[forward.x.dtype]
+    if forward.x.dtype is DType.FLOAT32 and forward.group_in_channels % CHUNK == 0:
+        forms += (OperandForm.TF32,)
+    for form in forms:
         variant = HopperVariant(forward, device, form)
-        if stage_terms(variant.shape.tap_terms, ends_in_zeros=variant.ends_in_zeros):
+        if line_lengths(variant.shape.tap_bytes, ends_in_zeros=variant.ends_in_zeros):
             yield in_direction_of(problem, device, variant)

@@ -7,7 +7,7 @@ from graphconv.devices import Device
 from graphconv.engines import Engine
 from graphconv.nodes.base import Step
 from graphconv.nodes.hopper_batched_gemm import Fold, HopperBatchedGemm
-from graphconv.nodes.hopper_config import BLOCK_COLUMNS, STAGE_TERMS, GemmTile, not_hopper
+from graphconv.nodes.hopper_config import BLOCK_COLUMNS, MOST_STAGE_TERMS, GemmTile, not_hopper
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.nodes.launches import INDEX_LIMIT
 from graphconv.problems import ConvProblem
@@ -58,7 +58,7 @@ class HopperStaged(TiledVariant[GemmTile]):
 
     @property
     def error(self) -> float:
-        problem, run = self.problem, max(STAGE_TERMS) if self.domain is Domain.SPLIT else None
+        problem, run = self.problem, MOST_STAGE_TERMS if self.domain is Domain.SPLIT else None
         error = predicted_error(
             self.tiling, self.domain, problem.group_in_channels, problem.y.dtype, self.device, run
         )

@@ -11,14 +11,17 @@ from graphconv.nodes.launches import KernelLaunch, address_of, pointer_field
 from graphconv.nodes.tensor_maps import MAP_ALIGNMENT, EncodedMap, TensorMap
 from graphconv.runtime.cuda.driver import checked
 
-_VALUE_BYTES = 2
+_DATA_TYPES = {
+    2: api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+}
 # Within the bank of constants.
 _HOPPER_PARAMETERS_START = 0x210
-# By the values in a line.
+# By the bytes in a line.
 _SWIZZLES = {
-    16: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
-    32: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-    64: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    32: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
 
 Setter = Callable[[int], object]
@@ -59,18 +62,19 @@ def _move_map(encoded: api.CUtensorMap, address: int) -> None:
 def _encode(tensor_map: TensorMap, address: int) -> api.CUtensorMap:
     """The driver lists axes from the fastest to the slowest."""
     rank, windows = len(tensor_map.shape), tensor_map.windows
+    value_bytes = tensor_map.buffer.spec.dtype.itemsize
     tensor = (
-        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        _DATA_TYPES[value_bytes],
         rank,
         address,
         [api.cuuint64_t(size) for size in reversed(tensor_map.shape)],
-        [api.cuuint64_t(_VALUE_BYTES * stride) for stride in reversed(tensor_map.strides)],
+        [api.cuuint64_t(value_bytes * stride) for stride in reversed(tensor_map.strides)],
     )
     steps = (1, *reversed(windows.stride), 1) if windows else (1,) * rank
     traversal = (
         [api.cuuint32_t(step) for step in steps],
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[tensor_map.box[-1]],
+        _SWIZZLES[value_bytes * tensor_map.box[-1]],
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
