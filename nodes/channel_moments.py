@@ -51,8 +51,8 @@ def points_per_part(x: Buffer, device: Device) -> int:
     if not device.is_gpu:
         return _CPU_CHANNELS_LAST_POINTS if team.channels_last else _CPU_CHANNELS_FIRST_POINTS
     packs = x.spec.size // (team.channel_lanes * team.point_lanes)
-    batches = packs // (device.processors * _AMPLE_THREADS_PER_PROCESSOR * _LOADS_IN_FLIGHT)
-    return min(max(batches, 1) * _LOADS_IN_FLIGHT, _MOST_LOADS) * team.members * team.point_lanes
+    batches = ceil_div(packs, device.processors * _AMPLE_THREADS_PER_PROCESSOR * _LOADS_IN_FLIGHT)
+    return min(batches * _LOADS_IN_FLIGHT, _MOST_LOADS) * team.members * team.point_lanes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

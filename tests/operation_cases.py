@@ -142,6 +142,7 @@ CASES = {
     "flatten all": alike("flatten", THIN),
     "reshape": alike("reshape", PLANE, shape=(2, 4, -1, 3)),
     "permute": alike("permute", ODD, dims=(0, 2, 3, 1)),
+    "permute a large tensor": alike("permute", (2, 64, 16, 16), dims=(0, 2, 3, 1)),
     "permute back": alike("permute", VOLUME, dims=(1, -1, 0, 2, 3)),
     "linear": alike("linear", (5, 40), (24, 40), (24,)),
     "linear of a vector": alike("linear", (13,), (7, 13)),

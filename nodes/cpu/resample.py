@@ -1,7 +1,4 @@
-"""Resampling on the CPU. A few points of a row gather their taps on the stack, in vectors across channels.
-
-Where channels do not lie side by side, it takes them one at a time.
-"""
+"""Resampling on the CPU, in vectors across channels. A few points of a row are made on the stack."""
 
 import math
 from typing import Any, NamedTuple
@@ -20,16 +17,14 @@ from graphconv.nodes.cpu.strips import Strides, address_of, once_per_node, strid
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
     STACK_VALUES,
-    larger,
+    gather_as,
     load,
     load_as,
-    load_one,
     maximum,
     multiply_add,
     splat,
     stack_floats,
     store,
-    store_one,
 )
 from graphconv.nodes.resample import Resample
 
@@ -44,7 +39,7 @@ class _Job(NamedTuple):
     takes_maximum: bool
     factor: float
     fill: float
-    steps: tuple[int, ...]  # between taps
+    steps: tuple[int, ...]  # between taps, in bytes
 
 
 def run(node: Resample, memory: Memory, span: Span) -> None:
@@ -55,6 +50,7 @@ def run(node: Resample, memory: Memory, span: Span) -> None:
 def _job_of(node: Resample) -> tuple[_Job, NDArray[Any], NDArray[Any], NDArray[Any]]:
     x, y = node.x.spec, node.y.spec
     (depths, heights, widths), steps = zip(*map(_table, node.three_axes), strict=True)
+    steps = tuple(step * stride for step, stride in zip(steps, strides_of(x)[-3:], strict=True))
     job = _Job(
         strides_of(x), strides_of(y), x.shape[1], has_channel_vectors(x),
         node.takes_maximum, node.factor, node.fill, steps,
@@ -74,36 +70,76 @@ def _resample(
     totals = stack_floats()
     # Adding anything to −0 leaves it as it is, so a single tap is an exact copy.
     empty = splat(-math.inf if job.takes_maximum else -0.0)
-    most_points = STACK_VALUES // min(job.channels, STACK_VALUES) if job.in_vectors else STACK_VALUES
-    point, end = start, start + count
-    while point < end:
-        row, w = divmod(point, len(widths))
-        plane, h = divmod(row, len(heights))
-        sample, d = divmod(plane, len(depths))
-        depth, height = depths[d], heights[h]
-        points = min(len(widths) - w, end - point, most_points)
-        target = y + sample * job.y.outer + d * job.y.depth + h * job.y.height + w * job.y.width
-        done = 0
-        while done < job.channels:
-            channel, channels = channel_run(done, job.channels) if job.in_vectors else (done, 1)
+    done = 0
+    while done < job.channels:
+        channel, channels = channel_run(done, job.channels)
+        if not job.in_vectors:
+            channel, channels = done, min(LANES, job.channels - done)
+        point_bytes = max(channels, LANES) * FLOAT_BYTES
+        point, end = start, start + count
+        while point < end:
+            row, first = divmod(point, len(widths))
+            plane, h = divmod(row, len(heights))
+            sample, d = divmod(plane, len(depths))
+            points = min(len(widths) - first, end - point, STACK_VALUES * FLOAT_BYTES // point_bytes)
+            depth, height = depths[d], heights[h]
             initial = empty if depth.count and height.count else splat(job.fill)
-            for address in range(totals, totals + points * channels * FLOAT_BYTES, VECTOR_BYTES):
+            for address in range(totals, totals + points * point_bytes, VECTOR_BYTES):
                 store(address, initial)
+            corner = x + sample * job.x.outer + channel * job.x.channel
+            corner += depth.first * job.x.depth + height.first * job.x.height
             for plane_tap in range(depth.count):
                 for row_tap in range(height.count):
-                    source = x + sample * job.x.outer + channel * job.x.channel
-                    source += (depth.first + plane_tap * job.steps[0]) * job.x.depth
-                    source += (height.first + row_tap * job.steps[1]) * job.x.height
+                    source = corner + plane_tap * job.steps[0] + row_tap * job.steps[1]
                     weight = float32(job.factor) * _weight(depth, plane_tap) * _weight(height, row_tap)
-                    if job.in_vectors:
-                        _gather_vectors(job, widths, w, points, source, weight, totals, channels)
+                    if channels > LANES:
+                        _take_wide_row(job, widths, first, points, source, weight, channels, totals)
                     else:
-                        _gather_scalars(job, widths, w, points, source, weight, totals)
-            gathered = Block(totals, FLOAT32, FLOAT_BYTES, channels * FLOAT_BYTES)
-            written = Block(target + channel * job.y.channel, job.y.dtype, job.y.channel, job.y.width)
-            copy_block(gathered, written, channels, points)
-            done = channel + channels
-        point += points
+                        _take_narrow_row(job, widths, first, points, source, weight, channels, totals)
+            target = y + sample * job.y.outer + channel * job.y.channel
+            target += d * job.y.depth + h * job.y.height + first * job.y.width
+            made = Block(totals, FLOAT32, FLOAT_BYTES, point_bytes)
+            copy_block(made, Block(target, job.y.dtype, job.y.channel, job.y.width), channels, points)
+            point += points
+        done = channel + channels
+
+
+@helper
+def _take_wide_row(
+    job: _Job, widths: Any, first: int, points: int, row: int, row_weight: Any, channels: int, totals: int
+) -> None:
+    for w in range(first, first + points):
+        taps, end = widths[w], totals + channels * FLOAT_BYTES
+        if not taps.count:
+            for address in range(totals, end, VECTOR_BYTES):
+                store(address, splat(job.fill))
+        for tap in range(taps.count):
+            source = row + taps.first * job.x.width + tap * job.steps[2]
+            weight = splat(row_weight * _weight(taps, tap))
+            for address in range(totals, end, VECTOR_BYTES):
+                store(address, _take(job.takes_maximum, load(address), load_as(source, job.x.dtype), weight))
+                source += LANES * job.x.channel
+        totals = end
+
+
+@helper
+def _take_narrow_row(
+    job: _Job, widths: Any, first: int, points: int, row: int, row_weight: Any, channels: int, totals: int
+) -> None:
+    """One vector for each point, whose channels may lie apart."""
+    for w in range(first, first + points):
+        taps = widths[w]
+        total = load(totals) if taps.count else splat(job.fill)
+        source, tap = row + taps.first * job.x.width, 0
+        while tap < taps.count:
+            if job.in_vectors:
+                value = load_as(source, job.x.dtype)
+            else:
+                value = gather_as(source, job.x.dtype, job.x.channel, channels)
+            total = _take(job.takes_maximum, total, value, splat(row_weight * _weight(taps, tap)))
+            source, tap = source + job.steps[2], tap + 1
+        store(totals, total)
+        totals += VECTOR_BYTES
 
 
 @helper
@@ -112,39 +148,5 @@ def _weight(taps: Any, tap: int) -> Any:
 
 
 @helper
-def _gather_vectors(
-    job: _Job, widths: Any, first: int, points: int, row: int, row_weight: Any, totals: int, channels: int
-) -> None:
-    for w in range(first, first + points):
-        taps, end = widths[w], totals + channels * FLOAT_BYTES
-        if not taps.count:
-            for address in range(totals, end, VECTOR_BYTES):
-                store(address, splat(job.fill))
-        for tap in range(taps.count):
-            source = row + (taps.first + tap * job.steps[2]) * job.x.width
-            weight = splat(row_weight * _weight(taps, tap))
-            for address in range(totals, end, VECTOR_BYTES):
-                value, total = load_as(source, job.x.dtype), load(address)
-                store(
-                    address,
-                    maximum(total, value) if job.takes_maximum else multiply_add(value, weight, total),
-                )
-                source += LANES * job.x.channel
-        totals = end
-
-
-@helper
-def _gather_scalars(
-    job: _Job, widths: Any, first: int, points: int, row: int, row_weight: Any, totals: int
-) -> None:
-    for w in range(first, first + points):
-        taps = widths[w]
-        total = load_one(totals, FLOAT32) if taps.count else float32(job.fill)
-        for tap in range(taps.count):
-            value = load_one(row + (taps.first + tap * job.steps[2]) * job.x.width, job.x.dtype)
-            if job.takes_maximum:
-                total = larger(total, value)
-            else:
-                total += value * (row_weight * _weight(taps, tap))
-        store_one(totals, FLOAT32, total)
-        totals += FLOAT_BYTES
+def _take(takes_maximum: bool, total: Any, value: Any, weight: Any) -> Any:
+    return maximum(total, value) if takes_maximum else multiply_add(value, weight, total)

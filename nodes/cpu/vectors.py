@@ -144,6 +144,18 @@ def load_as(builder: Any, address: Any, dtype: Any) -> Any:
     return _emit_widening_loads(builder, [address], dtype, FLOATS)[0]
 
 
+@primitive(VECTOR, INTEGER, INTEGER, INTEGER, INTEGER)
+def gather_as(builder: Any, address: Any, dtype: Any, step: Any, count: Any) -> Any:
+    """`count` values that lie `step` bytes apart. The lanes after them repeat the first."""
+    lanes = [count.type(lane) for lane in range(LANES)]
+    places = [builder.select(builder.icmp_signed("<", lane, count), lane, lanes[0]) for lane in lanes]
+    addresses = [builder.add(address, builder.mul(place, step)) for place in places]
+    vector = FLOATS(ir.Undefined)
+    for lane, value in zip(lanes, _emit_widening_loads(builder, addresses, dtype, FLOAT), strict=True):
+        vector = builder.insert_element(vector, value, lane)
+    return vector
+
+
 @primitive(types.void, INTEGER, INTEGER, VECTOR)
 def store_as(builder: Any, address: Any, dtype: Any, value: Any) -> None:
     _emit_narrowing_stores(builder, [address], dtype, [value])
@@ -239,14 +251,13 @@ def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any)
     return builder.select(builder.fcmp_ordered("<", left, right), chosen, otherwise)
 
 
-def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
-    """NaN where either side is."""
+@primitive(VECTOR, VECTOR, VECTOR)
+def maximum(builder: Any, left: Any, right: Any) -> Any:
+    """NaN where either side is. A second select would let LLVM make it a masked store, which is slow."""
+    words = shaped_like(left, WORD)
     ordered = builder.select(builder.fcmp_ordered("<", left, right), right, left)
-    return builder.select(builder.fcmp_unordered("uno", right, right), right, ordered)
-
-
-maximum = primitive(VECTOR, VECTOR, VECTOR)(_emit_maximum)
-larger = primitive(types.float32, types.float32, types.float32)(_emit_maximum)
+    nans = builder.sext(builder.fcmp_unordered("uno", right, right), words)
+    return builder.bitcast(builder.or_(builder.bitcast(ordered, words), nans), FLOATS)
 
 
 @primitive(VECTOR, VECTOR)

@@ -8,6 +8,7 @@ from graphconv.devices import Device
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.nodes.elementwise import ElementwiseMap
+from graphconv.nodes.transposing_copy import TransposingCopy, Transposition
 from graphconv.operations import Value
 from graphconv.tensors import TensorSpec
 
@@ -35,6 +36,11 @@ class Place:
         ]
 
     def copy(self, source: Buffer, target: Buffer, label: str = "") -> list[Step]:
+        is_plain = source.spec.dtype is target.spec.dtype and source.spec.size
+        if self.device.is_gpu and is_plain and Transposition(source.spec, target.spec).pays:
+            return self.steps(
+                TransposingCopy(operation=self.operation, label=label, source=source, target=target)
+            )
         return self.steps(ElementwiseMap(operation=self.operation, label=label, operands=(source,), y=target))
 
 
