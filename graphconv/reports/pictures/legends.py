@@ -18,6 +18,8 @@ _KIND_COLOURS = {
     "filter_transform": "#9b7be0",
     "elementwise": "#d667a8",
     "range_scan": "#b5a820",
+    "resample": "#5f9ea0",
+    **dict.fromkeys(("moments", "coefficients"), "#c9825f"),
     # Each pair does one job, on a GPU and on the CPU.
     **dict.fromkeys(("pack", "filter_blocks"), "#2fb5c9"),
     **dict.fromkeys(("implicit_gemm", "boxed_gemm"), "#7cb342"),
