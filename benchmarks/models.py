@@ -2,8 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -147,3 +148,27 @@ def export(model: nn.Module, example: Tensor, path: Path, *, dynamo: bool, opset
             dynamic_axes=None if dynamo else {"x": {0: "batch"}},
         )  # fmt: skip
     return path
+
+
+class Network(NamedTuple):
+    build: Callable[[], nn.Module]
+    sample: tuple[int, ...]  # the input's shape without the batch
+    gpu_batch: int
+    cpu_batch: int
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return with_random_norms(self.build()).requires_grad_(False)
+
+
+NETWORKS = {
+    "block_640x64": Network(lambda: DiffusionBlock(640, 640), (640, 64, 64), 2, 1),
+    "block_512x128": Network(lambda: DiffusionBlock(512, 512), (512, 128, 128), 1, 1),
+    "block_256x512": Network(lambda: DiffusionBlock(256, 256), (256, 512, 512), 1, 1),
+    "tower": Network(lambda: tower(20, 512), (512, 8, 8), 512, 8),
+    "vgg16": Network(vgg16_features, (3, 224, 224), 32, 8),
+    "resnet18": Network(lambda: ResNet(18), (3, 224, 224), 32, 8),
+    "resnet50": Network(lambda: ResNet(50), (3, 224, 224), 32, 8),
+    "unet3d": Network(UNet3d, (1, 64, 64, 64), 2, 1),
+    "vae_decoder": Network(lambda: vae_decoder((512, 512, 256, 128)), (4, 32, 32), 4, 1),
+}
