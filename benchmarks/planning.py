@@ -109,9 +109,7 @@ def main() -> None:
     timed_plan(residual_chain(5, options.dtype), options.device)  # loads the planner's modules
     short, long = (timed_plan(residual_chain(size, options.dtype), options.device)[1] for size in (500, 5000))
     print(f"500 operations plan in {short:.2f} s of CPU time, and 5,000 in {long / short:.1f} times that")
-    print(
-        f"{'network':<15}{'plan s':>9}{'workspace MiB':>15}{'over peak':>11}{'eager MiB':>11}  limited"
-    )
+    print(f"{'network':<15}{'plan s':>9}{'workspace MiB':>15}{'over peak':>11}{'eager MiB':>11}  limited")
     for name in options.networks:
         print(report(name, options.device, options.dtype), flush=True)
 
