@@ -238,6 +238,20 @@ def test_what_only_looks_like_an_idiom_keeps_its_meaning(save):
     np.testing.assert_allclose(list(evaluated(path, x=x).values()), expected, atol=1e-5)
 
 
+def test_a_gather_that_is_no_interpolation_is_refused(save):
+    text = """m (float[1, 2, 3] x) => (float[] y) {
+        a = Transpose <perm = [2, 0, 1]> (x)
+        b = GatherND (a, indices)
+        y = Transpose <perm = [1, 2, 0]> (b)
+    }"""
+    assert "GatherND 'b'" in refusal(save(text, indices=[[0], [0], [1], [2], [1], [2]]))
+
+
+def test_a_constant_cast_like_an_activation_stays_a_constant(save):
+    text = "m (float[3] x) => (float[] y) { c = CastLike (two, x) y = Div (x, c) }"
+    assert evaluated(save(text, two=2), x=np.float32([1, 2, 3]))["y"].tolist() == [0.5, 1, 1.5]
+
+
 def test_local_functions_are_inlined(save):
     text = """m (float[3] x) => (float[] y) { y = own.Twice (x) }
         <domain: "own", opset_import: ["": 18]> Twice (a) => (b) { b = Add (a, a) }"""

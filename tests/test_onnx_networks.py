@@ -130,6 +130,23 @@ def test_each_exporters_spellings(dynamo, opset, tmp_path):
     assert [kinds[kind] for kind in ("silu", "gelu", "gelu_tanh", "instance_norm", "sigmoid")] == [1] * 5
 
 
+class Gathered(nn.Module):
+    def forward(self, x):
+        rows = x.flatten(2)
+        extents = {"scale_factor": 2}, {"scale_factor": 1.37}, {"size": 4}
+        return (
+            *(F.interpolate(x, mode="nearest-exact", **extent) for extent in extents),
+            *(F.interpolate(rows, mode="linear", **extent) for extent in extents),
+            F.interpolate(rows, size=20, mode="linear", align_corners=True),
+        )
+
+
+def test_interpolation_that_the_new_exporter_spells_as_gathers(tmp_path):
+    path = models.export(Gathered().eval(), torch.zeros(2, 3, 5, 7), tmp_path / "m.onnx", dynamo=True)
+    kinds, _ = check_against_pytorch(Gathered(), (1, 3, 5, 7), path, "cpu", 1e-5)
+    assert kinds == {"reshape": 1, "interpolate": 7}
+
+
 def test_a_3d_unet(device, tmp_path):
     torch.manual_seed(0)
     model = models.with_random_norms(models.UNet3d())

@@ -4,10 +4,13 @@ import collections
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from graphconv.names import UniqueNames
+from graphconv.onnx_import.gathered_resize import linear_settings, nearest_settings
 from graphconv.onnx_import.model import Known, Model, Node
 from graphconv.onnx_import.site import Operand
 from graphconv.operations import Value
@@ -42,8 +45,10 @@ class Idioms:
 
     def __init__(self, model: Model, tensors: dict[str, Operand], producers: Mapping[str, Node]) -> None:
         self._tensors, self._producers = tensors, producers
+        self._gathers: dict[str, tuple[str, NDArray[Any]]] = {}  # their sources and indices
         self._readers = collections.Counter(model.outputs)
-        self._readers.update(name for node in model.nodes if node.kind != "Shape" for name in node.inputs)
+        for node in model.nodes:  # these two look at a tensor's shape or type, and not at its data
+            self._readers.update(node.inputs[: {"Shape": 0, "CastLike": 1}.get(node.kind)])
         self._names = UniqueNames(
             [*tensors, *self._readers, *(name for node in model.nodes for name in node.outputs)]
         )
@@ -51,8 +56,10 @@ class Idioms:
     def rewritten(self, node: Node) -> Node:
         if node.kind == "Reshape":
             return self._group_norm(node) or node
+        if node.kind == "Transpose":
+            return self._nearest(node) or node
         if node.kind in ("Add", "Mul"):
-            return self._activation(node) or self._parameter(node) or node
+            return self._activation(node) or self._parameter(node) or self._linear(node) or node
         return node
 
     def _activation(self, node: Node) -> Node | None:
@@ -79,6 +86,45 @@ class Idioms:
                 attributes = {**norm.attributes, "num_groups": groups}
                 return Node("GroupNormalization", norm.name, (found["x"], *weights), node.outputs, attributes)
         return None
+
+    def _nearest(self, node: Node) -> Node | None:
+        if gather := self._spatial_gather(node):
+            x, indices = gather
+            if settings := nearest_settings(self._tensors[x].shape, indices):
+                return Node("Resize", node.name, (x,), node.outputs, settings)
+        return None
+
+    def _linear(self, node: Node) -> Node | None:
+        for found in self._node_matches(
+            ("Add", "lower", ("Mul", ("Sub", "upper", "lower"), "shares")), node, {}
+        ):
+            lower, upper = (self._gathers.get(found[key]) for key in ("lower", "upper"))
+            shares = self._tensors.get(found["shares"])
+            if lower and upper and lower[0] == upper[0] and isinstance(shares, Known):
+                settings = linear_settings(self._tensors[lower[0]].shape, lower[1], upper[1], shares.array)
+                return Node("Resize", node.name, lower[:1], node.outputs, settings) if settings else None
+        return None
+
+    def _spatial_gather(self, node: Node) -> tuple[str, NDArray[Any]] | None:
+        """A gather between a transpose that brings the spatial axes first, and one that takes them back."""
+        for found in self._node_matches(("Transpose", ("GatherND", ("Transpose", "x"), "indices")), node, {}):
+            gather = self._producers[node.inputs[0]]
+            x, indices = self._tensors.get(found["x"]), self._tensors.get(found["indices"])
+            if not (x and len(x.shape) > 2 and isinstance(indices, Known)) or gather.attributes.get(
+                "batch_dims"
+            ):
+                return None
+            axes = list(range(len(x.shape)))
+            there, back = (
+                self._producers[gather.inputs[0]].attributes.get("perm"),
+                node.attributes.get("perm"),
+            )
+            if (there, back) == (
+                axes[2:] + axes[:2],
+                axes[-2:] + axes[:-2],
+            ) and indices.array.dtype.kind == "i":
+                self._gathers[node.outputs[0]] = found["x"], indices.array
+        return self._gathers.get(node.outputs[0])
 
     def _parameter(self, node: Node) -> Node | None:
         """A weight or a bias, applied to a group norm or a matrix product that nothing else reads."""
@@ -114,7 +160,7 @@ class Idioms:
             weights = norm.inputs[1], self._weight(known, bias.array + flat)
         return replace(norm, inputs=(norm.inputs[0], *weights), outputs=node.outputs, proto=None)
 
-    def _weight(self, source: Known, array: np.typing.ArrayLike) -> str:
+    def _weight(self, source: Known, array: ArrayLike) -> str:
         name = self._names.claim(source.name)
         self._tensors[name] = Known(source.name, np.asarray(array, np.float64))
         return name

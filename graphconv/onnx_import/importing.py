@@ -19,6 +19,7 @@ from graphconv.onnx_import.idioms import Idioms
 from graphconv.onnx_import.model import Known, Model, Node, read_model
 from graphconv.onnx_import.signature import FLOAT_NAMES, resolve_dtype, resolve_shapes
 from graphconv.onnx_import.site import Builder, Operand, Site
+from graphconv.operations import Value
 from graphconv.tensors import Shape
 
 _OF_SHAPE = ("Shape", "Size")
@@ -84,8 +85,9 @@ class _Survey:
             if name in self.tensors
         }
         is_complete = operands.keys() >= set(original.inputs) - {""}
+        sources = node.inputs[:1] if node.kind == "CastLike" else node.inputs
         is_constant = node.kind in _OF_SHAPE or (
-            self._constant.issuperset(filter(None, node.inputs))
+            self._constant.issuperset(filter(None, sources))
             and evaluation.can_fold(original.proto, self.builder.opset)
         )
         try:
@@ -127,6 +129,9 @@ class _Survey:
                 node.attributes.get("start") : node.attributes.get("end")
             ]
             arrays = [np.array(shape if node.kind == "Shape" else math.prod(shape), np.int64)]
+        elif node.kind == "CastLike" and isinstance(self.tensors[node.inputs[1]], Value):
+            (source,) = (operand for operand in operands.values() if isinstance(operand, Known))
+            arrays = [source.array.astype(np.float64) if source.array.dtype.kind in "biu" else source.array]
         elif node.kind == "Constant" and "value" in node.attributes:
             arrays = [node.attributes["value"]]
         else:
