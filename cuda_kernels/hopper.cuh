@@ -6,6 +6,8 @@ constexpr int WARPGROUP = 4 * WARP;
 
 // A line is one row's or column's terms in a stage. Its 16-byte chunks are swizzled over the banks.
 constexpr int STAGE_TERMS = LINE_BYTES / sizeof(Operand), STEP_BYTES = 32, STEPS = LINE_BYTES / STEP_BYTES;
+// With TERMS_APART a line is instead one term of 64 rows or columns, and a stage's 64 such lines form a panel.
+constexpr int PANEL = 64, PANEL_BYTES = PANEL * LINE_BYTES;
 constexpr int SWIZZLE_PERIOD = 1024;
 static_assert(LINE_BYTES == 32 || LINE_BYTES == 64 || LINE_BYTES == 128);
 
@@ -120,10 +122,11 @@ struct alignas(64) TensorMap {
   }
 };
 
-// How wgmma finds lines in shared memory: their address, the distance between groups of 8, and the swizzle.
+// How wgmma finds lines in shared memory: their address, the steps between panels and groups of 8, and the swizzle.
 inline int64 lines_at(unsigned address) {
   constexpr unsigned long long SWIZZLE = LINE_BYTES == 128 ? 1 : LINE_BYTES == 64 ? 2 : 3;
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | (8ull * LINE_BYTES >> 4) << 32 | SWIZZLE << 62;
+  return (address & 0x3ffff) >> 4 | (TERMS_APART ? PANEL_BYTES >> 4 : 1ull) << 16 | (8ull * LINE_BYTES >> 4) << 32 |
+         SWIZZLE << 62;
 }
 
 // A thread's share of 64 rows and BLOCK_COLUMNS columns: for each 8 columns, two of its row, and two 8 rows below.

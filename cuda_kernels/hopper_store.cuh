@@ -57,7 +57,9 @@ struct PackInputs {
 
   void load(const Destination& destination, const Row (&rows)[2], int channel) {
     if constexpr (HAS_BIAS) biases = Pack<Bias, LANES>::load(destination.epilogue.bias + channel);
-    if constexpr (SCALED_CHANNELS)
+    if constexpr (SCALED_CHANNELS && TERMS_APART)  // a sum over samples has one scale
+      for (unsigned& word : exponent_bits.words) word = __ldg(destination.channel_exponents);
+    else if constexpr (SCALED_CHANNELS)
       exponent_bits =
           Pack<float32, LANES>::load(reinterpret_cast<const float*>(destination.channel_exponents) + channel);
     const int64 offset = channel * (LANES > 1 ? 1 : destination.residual_strides.channel);

@@ -71,6 +71,13 @@ class GemmTile(Tile):
 
 
 @dataclass(frozen=True)
+class WeightsTile(GemmTile):
+    """For cuda_kernels/hopper_gemm_weights.cu."""
+
+    splits: int  # blocks that share one sum, each writing a partial result
+
+
+@dataclass(frozen=True)
 class FusedTile(Tile):
     """For cuda_kernels/winograd_fused.cu."""
 

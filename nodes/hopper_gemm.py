@@ -9,7 +9,7 @@ from graphconv.nodes.base import Buffer
 from graphconv.nodes.geometry import dividers, three_axes
 from graphconv.nodes.hopper_config import GemmTile
 from graphconv.nodes.hopper_launch import Destination, DestinationArguments, columns_map, hopper_launch
-from graphconv.nodes.launches import Divider, KernelLaunch
+from graphconv.nodes.launches import Constants, Divider, KernelLaunch
 from graphconv.nodes.tensor_maps import (
     LONGEST_STRIDE,
     WINDOW_BITS,
@@ -67,6 +67,10 @@ class Gather(NamedTuple):
         return cls((1,) * rank, (1,) * rank, ((0, 0),) * rank, (1,) * rank)
 
     @property
+    def has_windows(self) -> bool:
+        return self != self.none(len(self.taps))
+
+    @property
     def reaches(self) -> Shape:
         return tuple((taps - 1) * step for taps, step in zip(self.taps, self.dilation, strict=True))
 
@@ -74,6 +78,15 @@ class Gather(NamedTuple):
     def windows(self) -> Windows:
         upper = (after - reach for (_, after), reach in zip(self.padding, self.reaches, strict=True))
         return Windows(tuple(-before for before, _ in self.padding), tuple(upper), self.stride)
+
+    @property
+    def fields(self) -> dict[str, Shape]:
+        """As the kernels' arguments hold them."""
+        return {
+            "padding": three_axes((before for before, _ in self.padding), 0),
+            "dilation": three_axes(self.dilation, 1),
+            "stride": three_axes(self.stride, 1),
+        }
 
     @property
     def refusal(self) -> str | None:
@@ -84,6 +97,28 @@ class Gather(NamedTuple):
         if max(*map(abs, windows.lower + windows.upper), *(reach // 2 for reach in self.reaches)) >= bound:
             return f"takes padding, and filters that reach either way, below {bound}"
         return None
+
+
+def points_map(images: Buffer, points: int, tile: GemmTile, gather: Gather) -> TensorMap:
+    """A line's worth of channels at a run of points, or of windows, of a dense channels-last tensor."""
+    samples, channels, *space = images.spec.shape
+    box = (points, tile.line_bytes // images.spec.dtype.itemsize)
+    if not gather.has_windows:
+        return TensorMap(images, (samples * math.prod(space), channels), (channels,), box)
+    shape = (samples, *space, channels)
+    return TensorMap(
+        images, shape, TensorSpec.dense(shape, images.spec.dtype).strides[:-1], box, gather.windows
+    )
+
+
+def main_loop_constants(tile: GemmTile, halves: int, gather: Gather) -> Constants:
+    return {
+        "RANK": len(gather.taps),
+        "GATHERS": gather.has_windows,
+        "SPLIT": halves == 2,
+        "BLOCK_ROWS": tile.block_rows,
+        "STAGES": tile.stages(halves),
+    }
 
 
 class StackShape(NamedTuple):
@@ -125,15 +160,9 @@ class GemmStack:
     gemm_stride: int = 0
 
     def launch(self, tile: GemmTile, processors: int) -> KernelLaunch:
-        shape, gather, rank = self.shape, self.gather, len(self.gather.taps)
-        gathers, pitch = gather != Gather.none(rank), shape.halves * shape.tap_terms
-        samples, channels, *space = self.left.spec.shape
-        box = (tile.block_rows, tile.line_bytes // shape.term_bytes)
-        if gathers:
-            strides = TensorSpec.dense((samples, *space, channels), self.left.spec.dtype).strides[:-1]
-            left = TensorMap(self.left, (samples, *space, channels), strides, box, gather.windows)
-        else:
-            left = TensorMap(self.left, (samples * math.prod(space), channels), (channels,), box)
+        shape, gather = self.shape, self.gather
+        pitch = shape.halves * shape.tap_terms
+        left = points_map(self.left, tile.block_rows, tile, gather)
         right = columns_map(
             self.right, shape.gemms * shape.columns, shape.taps * pitch, tile, self.destination.lanes
         )
@@ -150,9 +179,7 @@ class GemmStack:
             column_blocks=Divider.of(ceil_div(shape.columns, tile.block_columns)),
             row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows * tile.cluster)),
             taps=three_axes(gather.taps, 1),
-            padding=three_axes((before for before, _ in gather.padding), 0),
-            dilation=three_axes(gather.dilation, 1),
-            stride=three_axes(gather.stride, 1),
+            **gather.fields,
             tap_terms=shape.tap_terms,
             stage_count=shape.stage_count(tile),
             tap_pitch=tap_pitch,
@@ -161,12 +188,6 @@ class GemmStack:
             columns=shape.columns,
             tiles=shape.tiles(tile),
         )
-        constants = {
-            "RANK": rank,
-            "GATHERS": gathers,
-            "SPLIT": shape.halves == 2,
-            "BLOCK_ROWS": tile.block_rows,
-            "STAGES": tile.stages(shape.halves),
-        }
+        constants = main_loop_constants(tile, shape.halves, gather)
         maps = {"left": left, "right": right}
         return hopper_launch("hopper_gemm", constants, arguments, maps, self.destination, tile, processors)

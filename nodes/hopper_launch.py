@@ -51,10 +51,12 @@ class Destination:
     sample_exponents: Buffer | None = None
     channel_exponents: Buffer | None = None
     factor: float = 1.0
+    terms_apart: bool = False  # the operands' lines run across the sum, so the columns cannot be dealt out
 
     @property
     def lanes(self) -> int:
-        return store_lanes(self.columns, self.writer.result.spec, self.writer.addend.spec)
+        lanes = store_lanes(self.columns, self.writer.result.spec, self.writer.addend.spec)
+        return min(lanes, 2) if self.terms_apart else lanes
 
     @property
     def arguments(self) -> DestinationArguments:
@@ -102,6 +104,7 @@ def hopper_launch(
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
         "SHARED_BYTES": SHARED_BYTES,
+        "TERMS_APART": destination.terms_apart,
         "LANES": destination.lanes,
         "SCALED_SAMPLES": destination.sample_exponents is not None,
         "SCALED_CHANNELS": destination.channel_exponents is not None,
@@ -118,7 +121,7 @@ def hopper_launch(
         {f"destination.{field}": buffer for field, buffer in outgoing.items()} | pointers,
         blocks=min(arguments.tiles, processors // tile.cluster) * tile.cluster,
         block=((tile.consumers + 1) * WARPGROUP, 1),
-        declarations=declare_wgmma(tile.block_columns, dtype),
+        declarations=declare_wgmma(tile.block_columns, dtype, terms_apart=destination.terms_apart),
         shared_bytes=SHARED_BYTES,
     )
     return replace(launch, tensor_maps=maps)

@@ -9,7 +9,7 @@ _STEP_BYTES = 32
 
 
 @functools.cache
-def declare_wgmma(columns: int, dtype: DType) -> str:
+def declare_wgmma(columns: int, dtype: DType, *, terms_apart: bool) -> str:
     """sums (64 × columns) += left (64 × one step) · rightᵀ, with `left` in shared memory or in registers."""
     count, operand = columns // 2, _PTX_TYPES[dtype]
     instruction = (
@@ -18,15 +18,15 @@ def declare_wgmma(columns: int, dtype: DType) -> str:
     sums = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
     at = [f"%{count + index}" for index in range(5)]
-    untransposed = ", 0" if dtype.itemsize == 2 else ""  # TF32 has no such choice
+    transposed = f", {terms_apart:d}" if dtype.itemsize == 2 else ""  # TF32 has no such choice
     return f"""struct Wgmma {{
   static void multiply(float (&sums)[{count}], int64 left, int64 right, bool adds) {{
     asm volatile("{{.reg .pred adds; setp.ne.b32 adds, {at[2]}, 0;"
-                 "{instruction} {{{sums}}}, {at[0]}, {at[1]}, adds, 1, 1{untransposed * 2};}}"
+                 "{instruction} {{{sums}}}, {at[0]}, {at[1]}, adds, 1, 1{transposed * 2};}}"
                  : {outputs} : "l"(left), "l"(right), "r"(int(adds)));
   }}
   static void multiply(float (&sums)[{count}], const unsigned (&left)[4], int64 right) {{
-    asm volatile("{instruction} {{{sums}}}, {{{", ".join(at[:4])}}}, {at[4]}, 1, 1, 1{untransposed};"
+    asm volatile("{instruction} {{{sums}}}, {{{", ".join(at[:4])}}}, {at[4]}, 1, 1, 1{transposed};"
                  : {outputs} : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
   }}
 }};"""

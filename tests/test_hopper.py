@@ -5,7 +5,7 @@ import pytest
 
 import graphconv as gcv
 from graphconv.accuracy import SAFETY_FACTOR
-from graphconv.nodes.hopper_config import FusedTile, GemmTile, not_hopper
+from graphconv.nodes.hopper_config import FusedTile, GemmTile, WeightsTile, not_hopper
 from graphconv.runtime.discovery import find_gpu
 from graphconv.solvers.hopper_tiles import TiledVariant
 from tests.harness import (
@@ -45,7 +45,9 @@ def assert_as_predicted(case, name, direction="forward", *, channels_last=True, 
         tolerance=tolerance, constant_weights=channels_last, **options,
     )  # fmt: skip
     assert_within(error, tolerance)
-    assert 0.7 * choice.error <= error.l2 <= SAFETY_FACTOR * choice.error
+    # Errors near fp32's last bit depend on the order of the sum more than the model can follow.
+    assert error.l2 <= max(SAFETY_FACTOR * choice.error, 3e-7)
+    assert error.l2 >= 0.7 * choice.error or choice.error < 1e-6
     return choice
 
 
@@ -127,6 +129,30 @@ def test_thin_groups_are_merged(channels, channels_last, direction):
     assert choice.variant == "winograd_fused_merged_fp16"
 
 
+WEIGHT_GRADIENTS = {
+    "odd sizes": ((3, 64, 13, 11), (72, 64, 3, 3), {"padding": 1}),
+    "wide": ((2, 320, 9, 9), (400, 320, 3, 3), {"padding": 1}),
+    "split sums": ((40, 64, 45, 45), (32, 64, 3, 3), {"padding": 1}),
+    "strided groups": (
+        (3, 128, 19, 21),
+        (48, 64, 3, 2),
+        {"padding": ((2, 0), (1, 3)), "stride": (2, 3), "groups": 2},
+    ),
+    "pointwise": ((5, 192, 7, 9), (72, 192, 1, 1), {}),
+    "1-D": ((3, 128, 301), (20, 128, 7), {"padding": 4, "dilation": 3}),
+    "3-D": ((2, 64, 5, 7, 9), (32, 64, 2, 3, 3), {"padding": 1}),
+}
+
+
+@both_orders
+@pytest.mark.parametrize("name", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("case", WEIGHT_GRADIENTS.values(), ids=WEIGHT_GRADIENTS)
+def test_weight_gradient(case, name, channels_last):
+    assert_as_predicted(
+        case, name, "backward_weights", channels_last=channels_last, algorithm=WGMMA, scales=(1, 1e-9)
+    )
+
+
 STAGED = {
     "winograd_4x4_split": ("fp32", (3, 70, 13, 11), (50, 70, 3, 3), {"padding": 1}),
     "winograd_2x2_fp16_m32": (
@@ -197,6 +223,17 @@ def test_tiles_that_small_problems_never_choose(monkeypatch, name, algorithm, ti
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
     # An odd number of blocks, so that a cluster has one with no rows.
     assert_as_predicted(((3, 128, 26, 8), (288, 128, 3, 3), {"padding": 1}), name, algorithm=algorithm)
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [WeightsTile(256, 128, 1, 128, 1), WeightsTile(192, 128, 1, 192, 3), WeightsTile(128, 128, 1, 256, 2)],
+    ids=str,
+)
+def test_large_tiles_of_the_weight_gradient(monkeypatch, tile):
+    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
+    case = (3, 128, 20 + tile.splits, 8), (288, 128, 3, 3), {"padding": 1}
+    assert_as_predicted(case, "fp16", "backward_weights", algorithm=WGMMA)
 
 
 @both_kernels

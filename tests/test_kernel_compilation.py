@@ -38,8 +38,8 @@ def elementwise(first, second, second_shape, activation, name="a"):
     return graph
 
 
-def gradients(algorithm, dtype, channels_last, *, groups=1, **options):
-    graph, shape, w_shape = gcv.Graph(), (8, 16, 24, 24), (16, 16 // groups, 3, 3)
+def gradients(algorithm, dtype, channels_last, *, groups=1, channels=16, **options):
+    graph, shape, w_shape = gcv.Graph(), (8, channels, 24, 24), (channels, channels // groups, 3, 3)
     options |= {"padding": 1, "groups": groups, "algorithm": algorithm, "tolerance": 0.1}
     x, w = graph.input("x", shape, dtype, channels_last=channels_last), graph.input("w", w_shape, dtype)
     dy = graph.input("dy", graph.conv(x, w, **options).shape, dtype, channels_last=channels_last)
@@ -69,6 +69,7 @@ GRAPHS = {
     "winograd gradients": gradients("winograd_2x2_split", "float32", NHWC),
     "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
     "implicit gemm gradients": gradients("implicit_gemm_split", "float32", NCHW, stride=2),
+    "wide gradients": gradients("implicit_gemm", "float16", NHWC, channels=256),
     "implicit gemm int8": gradients("implicit_gemm", "int8", NHWC, groups=2),
     "fused winograd": convolution(
         ["winograd_fused", "direct"], "float16", NHWC, shape=(8, 64, 32, 32), tail="relu"

@@ -21,7 +21,7 @@ CASES = [
     ("winograd_2x3_fp16", "bfloat16", 266, 2, 1),
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm_bf16_mma", "bfloat16", 136, 1, 1),
-    ("implicit_gemm", "bfloat16", 224, 1, 1),
+    ("implicit_gemm", "bfloat16", 320, 1, 1),
     (["winograd_fused", "direct"], "float16", 104, 1, 1),
     ("direct", "float16", 48, 48, 1),
     ("direct", "bfloat16", 48, 48, 2),

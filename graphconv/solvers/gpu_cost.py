@@ -12,10 +12,7 @@ from graphconv.nodes.batched_gemm import BatchedGemm
 from graphconv.nodes.direct import POINTS_PER_THREAD, THREADS, DirectConv, DirectWeightGradient, Lanes
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
-from graphconv.nodes.hopper_batched_gemm import HopperBatchedGemm
-from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm
 from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
-from graphconv.nodes.winograd_fused import FusedWinograd
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.problems import ConvProblem
@@ -49,7 +46,7 @@ def step_seconds(step: Step, device: Device) -> float:
 
 
 def _seconds(node: Node, units: int, device: Device) -> float:
-    if isinstance(node, HopperBatchedGemm | HopperImplicitGemm | FusedWinograd):
+    if isinstance(node, hopper_cost.HopperNode):
         return hopper_cost.node_seconds(node, units, device)
     if isinstance(node, BatchedGemm):
         return _cublas_seconds(node, units, device)

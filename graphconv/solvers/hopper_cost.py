@@ -9,6 +9,7 @@ from graphconv.nodes.hopper_batched_gemm import HopperBatchedGemm
 from graphconv.nodes.hopper_config import FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm
+from graphconv.nodes.hopper_weight_gradient import HopperWeightGradient
 from graphconv.nodes.winograd_fused import FusedWinograd, cluster_tiles
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div
@@ -39,13 +40,16 @@ _FUSED = _Costs(product=0.68, stage=102, tile=1160, start=3600, cluster_start=42
 _LOAD_CYCLES, _CONFLICT_CYCLES = 1.8, 0.35
 
 
-def node_seconds(
-    node: HopperBatchedGemm | HopperImplicitGemm | FusedWinograd, units: int, device: Device
-) -> float:
+HopperNode = HopperBatchedGemm | HopperImplicitGemm | HopperWeightGradient | FusedWinograd
+
+
+def node_seconds(node: HopperNode, units: int, device: Device) -> float:
     if isinstance(node, FusedWinograd):
         on_chip = fused_seconds(node.problem, node.grid, node.tile, device)
     elif isinstance(node, HopperImplicitGemm):
         on_chip = gemm_seconds(node.stack.shape, node.tile, node.problem.y.dtype.itemsize, device)
+    elif isinstance(node, HopperWeightGradient):
+        on_chip = gemm_seconds(node.shape, node.tile, node.writer.result.spec.dtype.itemsize, device)
     else:
         on_chip = gemm_seconds(node.shape(units), node.tile, node.m.spec.dtype.itemsize, device)
     return _overlapped(on_chip, node.bytes_moved * units / node.extent / device.bandwidth)

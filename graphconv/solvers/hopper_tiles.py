@@ -18,7 +18,7 @@ from graphconv.solvers import hopper_cost
 from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
-_BLOCK_ROWS = (128, 192, 256)
+BLOCK_ROWS = (128, 192, 256)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
 
@@ -74,7 +74,7 @@ def gemm_tiles(
 ) -> list[GemmTile]:
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros)
     tiles = itertools.starmap(
-        GemmTile, itertools.product(_block_columns(shape.columns), lines, _CLUSTERS, _BLOCK_ROWS)
+        GemmTile, itertools.product(_block_columns(shape.columns), lines, _CLUSTERS, BLOCK_ROWS)
     )
     return sorted(
         (tile for tile in tiles if tile.is_valid(shape.halves)),

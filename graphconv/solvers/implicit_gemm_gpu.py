@@ -20,8 +20,9 @@ from graphconv.solvers import gpu_cost
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.gemm_operands import FORMS, OperandForm, packed_spec, prepare_operand
 from graphconv.solvers.implicit_gemm_hopper import hopper_variants
+from graphconv.solvers.implicit_gemm_hopper_weights import hopper_weights_variants
 from graphconv.solvers.rearranging import swapped_filters
-from graphconv.solvers.split_reduction import split_writer
+from graphconv.solvers.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
 
 _TILES = (
     GemmConfig(128, 128, 64, 64),
@@ -33,8 +34,6 @@ _TILES = (
 )
 # 256 products of int8 stay far below 2^24, up to which fp32 counts exactly.
 _STAGES_PER_PROMOTION = 4
-# A block's sum is kept this short for accuracy's sake, whatever the time or the workspace.
-_MOST_TERMS_PER_SPLIT = 1 << 16
 _WORTH_TIMING = 8
 
 
@@ -65,7 +64,7 @@ class ImplicitGemmVariant(Variant):
     def error(self) -> float:
         if self.form is OperandForm.INT8:
             return 0.0
-        terms = min(GemmShape.of(self.problem).terms, _MOST_TERMS_PER_SPLIT)
+        terms = min(GemmShape.of(self.problem).terms, MOST_TERMS_PER_SPLIT)
         # What the tensor cores add up at a time; split operands take three additions a term.
         run = self.config.stages_per_promotion * STAGE_TERMS or terms
         additions, run = (3 * run // 2, run // 2) if self.form is OperandForm.SPLIT else (run, run)
@@ -144,6 +143,7 @@ class GpuImplicitGemm(Solver):
         for form in FORMS[problem.sources[0].dtype]:
             yield ImplicitGemmVariant(problem, device, form, ranked_configs(problem, device, form)[0])
         yield from hopper_variants(problem, device)
+        yield from hopper_weights_variants(problem, device)
 
 
 def ranked_configs(problem: ConvProblem, device: Device, form: OperandForm) -> list[GemmConfig]:
@@ -176,4 +176,4 @@ def _configs(problem: ConvProblem, device: Device, form: OperandForm) -> Iterato
 
 
 def _fewest_splits(shape: GemmShape) -> int:
-    return ceil_div(shape.terms, _MOST_TERMS_PER_SPLIT)
+    return ceil_div(shape.terms, MOST_TERMS_PER_SPLIT)

@@ -20,6 +20,16 @@ from graphconv.solvers.hopper_tiles import TiledVariant, gemm_tiles, line_length
 from graphconv.solvers.split_reduction import split_writer
 
 
+def wgmma_error(problem: ConvProblem, form: OperandForm, terms: int, device: Device) -> float:
+    """Of one block's sum of that many terms."""
+    rounding = ROUNDING_ERROR[problem.result.dtype]
+    if form is OperandForm.SPLIT:
+        return math.hypot(SPLIT_ERROR, *promoted_errors(terms, MOST_STAGE_TERMS, device), rounding)
+    # TF32 has fp16's digits, and its sums are truncated twice as often.
+    operands = [ROUNDING_ERROR[DType.FLOAT16]] * 2 if problem.sources[0].dtype is DType.FLOAT32 else []
+    return math.hypot(*operands, *tensor_core_errors(terms * form.dtype.itemsize // 2, device), rounding)
+
+
 @dataclass(frozen=True)
 class HopperVariant(TiledVariant[GemmTile]):
     problem: ConvProblem
@@ -50,17 +60,9 @@ class HopperVariant(TiledVariant[GemmTile]):
 
     @property
     def error(self) -> float:
-        terms, rounding = (
-            self.shape.taps * self.problem.group_in_channels,
-            ROUNDING_ERROR[self.problem.y.dtype],
+        return wgmma_error(
+            self.problem, self.form, self.shape.taps * self.problem.group_in_channels, self.device
         )
-        if self.form is OperandForm.SPLIT:
-            run = min(MOST_STAGE_TERMS, self.problem.group_in_channels)
-            return math.hypot(SPLIT_ERROR, *promoted_errors(terms, run, self.device), rounding)
-        # TF32 has fp16's digits, and its sums are truncated twice as often.
-        terms *= self.shape.term_bytes // 2
-        operands = [ROUNDING_ERROR[DType.FLOAT16]] * 2 if self.problem.x.dtype is DType.FLOAT32 else []
-        return math.hypot(*operands, *tensor_core_errors(terms, self.device), rounding)
 
     @property
     def units(self) -> int:

@@ -7,6 +7,9 @@ from graphconv.nodes.split_sum import SplitSum
 from graphconv.solvers.base import Site
 from graphconv.tensors import Shape, TensorSpec
 
+# A block's sum is kept this short for accuracy's sake, whatever the time or the workspace.
+MOST_TERMS_PER_SPLIT = 1 << 16
+
 
 def split_writer(site: Site, splits: int, order: Shape | None = None) -> tuple[ResultWriter, list[Step]]:
     """Where a kernel that splits its sums that many ways writes, and the steps that must follow it.
