@@ -32,7 +32,8 @@ def test_the_workspace_never_shrinks_as_more_tiles_are_in_flight(x_shape, filter
 @pytest.mark.parametrize(("x_shape", "filters"), [*LAYERS, ((32, 256, 112, 112), 256)])
 def test_an_fp16_domain_is_never_the_cheaper(x_shape, filters, threads):
     rows = make_plan(x_shape, filters, "float16", tolerance=1.0, threads=threads).explain()
-    seconds = {row.variant: row.seconds for row in rows if row.variant.startswith("winograd")}
+    seconds = {row.variant: row.seconds for row in rows if row.variant.startswith("winograd") and row.engine}
+    assert len(seconds) > 4
     for name, time in seconds.items():
         solver, tile, domain = name.split("_", 2)
         assert domain == "fp32" or time > seconds[f"{solver}_{tile}_fp32"]

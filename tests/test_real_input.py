@@ -86,5 +86,7 @@ def test_resnet18_within_tolerance(device, name):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_resnet18_in_the_winograd_variants_an_h100_would_take(device, name):
-    assert_all_within(errors(name, device, choose_for="h100", algorithm="winograd"), CLASSES[name][1])
+def test_resnet18_in_the_staged_variants_an_h100_would_take(device, name):
+    # Only a Hopper GPU can run the fused kernel.
+    staged = ["winograd", "-winograd_fused"]
+    assert_all_within(errors(name, device, choose_for="h100", algorithm=staged), CLASSES[name][1])

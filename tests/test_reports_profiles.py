@@ -54,7 +54,7 @@ def test_a_profiles_figures(profile):
 
 
 def test_tensor_core_nodes_are_held_to_their_own_ceiling():
-    schedule = gcv.plan(samples.one_convolution(), device="h100", algorithm="winograd")._schedule
+    schedule = gcv.plan(samples.one_convolution(), device="h100", algorithm=samples.STAGED)._schedule
     device = dataclasses.replace(schedule.device, bandwidth=1e20, fp32_flops=1e12, fp16_flops=16e12)
     seconds = {node.name: (node.flops / 1e12,) for node in schedule.nodes}
     records = reports.make_profile(schedule, Timings(seconds, (1.0,), device, {})).nodes

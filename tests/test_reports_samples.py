@@ -13,6 +13,9 @@ FORMULA_NAME = "=1+1;@SUM(A1)"
 LONG_NAME = "model.diffusion_model." + "output_blocks.11." * 12 + "conv"
 WIDE_NAME = "残差ブロック畳み込み層" * 5 + "﷽🙂"
 
+# The variants with V and M in the workspace, and so with several nodes and buffers to draw.
+STAGED = ["winograd", "-winograd_fused"]
+
 
 def one_convolution(batch=8, dtype="float16"):
     g = gcv.Graph()
@@ -62,7 +65,7 @@ def elementwise():
 
 @functools.cache
 def tower_plan():
-    return gcv.plan(tower(), device="h100", algorithm="winograd")
+    return gcv.plan(tower(), device="h100", algorithm=STAGED)
 
 
 def made_up_profile(plan, samples: Mapping[str, tuple[float, ...]] | None = None, total=None):

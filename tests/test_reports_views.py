@@ -96,7 +96,7 @@ def test_plan_data_is_plain_and_agrees_with_the_plan():
 
 
 def test_the_workspace_map_puts_steps_across_and_offsets_up():
-    plan = gcv.plan(samples.tower(2), device="h100", algorithm="winograd")
+    plan = gcv.plan(samples.tower(2), device="h100", algorithm=samples.STAGED)
     html = plan._repr_mimebundle_()["text/html"]
     rects = shapes_by_name(pictures(html)["The workspace: steps across, offsets up"])
     # Intermediates alone: a result shares its name with its operation's band.
@@ -127,7 +127,9 @@ def test_the_dag_has_every_node_in_order_and_marks_those_that_run_once():
 
 
 def test_a_loop_over_slices_is_marked():
-    plan = gcv.plan(samples.one_convolution(), device="h100", algorithm="winograd", workspace_limit="8MiB")
+    plan = gcv.plan(
+        samples.one_convolution(), device="h100", algorithm=samples.STAGED, workspace_limit="8MiB"
+    )
     index, step = max(enumerate(plan._schedule.steps), key=lambda pair: pair[1].slices)
     assert f"step {index} loops over {step.slices} slices" in labels(dag_of(plan))
     assert f"{step.slices} slices" in str(plan)
@@ -160,7 +162,7 @@ def test_lanes_are_shared_only_by_edges_that_do_not_overlap():
 
 def test_names_stay_text_in_every_view():
     graph = samples.awkward()
-    plan = gcv.plan(graph, device="h100", algorithm="winograd", fuse=False)
+    plan = gcv.plan(graph, device="h100", algorithm=samples.STAGED, fuse=False)
     profile = samples.made_up_profile(plan)
     bundles = [shown._repr_mimebundle_() for shown in (graph, plan, profile, profile.compare(profile))]
     tables = (plan.buffers[:], plan.explain(), profile.nodes[:])

@@ -1,5 +1,7 @@
 """Winograd beyond 3×3: other filters, one-axis tiles, and filters cut into pieces."""
 
+import collections
+
 import pytest
 
 import graphconv as gcv
@@ -82,14 +84,13 @@ def test_pieces_in_slices_and_far_from_unit_scale(device, channels_last):
 
 
 @pytest.mark.parametrize("taps", [*FILTERS, (3, 3), (2, 2), (1, 1), (3, 7), (1, 3, 3), (5, 5, 5)], ids=str)
-def test_variants_are_few_and_their_names_unique(taps):
+def test_variants_are_few_and_their_names_unique_for_each_engine(taps):
     graph = gcv.Graph()
     x = graph.input("x", (1, 8, *[32] * len(taps)), "float32")
     graph.output("y", graph.conv(x, graph.constant("w", shape=(8, 8, *taps)), algorithm="winograd"))
-    names = [
-        row.variant for row in gcv.plan(graph, device="h100").explain() if row.variant.startswith("winograd")
-    ]
-    assert len(set(names)) == len(names) <= 150
+    rows = [row for row in gcv.plan(graph, device="h100").explain() if row.variant.startswith("winograd")]
+    assert len({(row.variant, row.engine) for row in rows}) == len(rows)
+    assert max(collections.Counter(row.engine for row in rows).values()) <= 150
 
 
 def test_the_longest_filter():
