@@ -1,6 +1,7 @@
 // The mean and the variance of each channel in each part of each sample's points.
 // A team of threads shares one part of CHANNEL_LANES channels. Each member sums a few distances from its own first
 // value, so that a large mean cancels nothing, and then the members merge their moments in a fixed tree.
+#include "moments.cuh"
 #include "pack.cuh"
 
 struct Arguments {
@@ -14,14 +15,14 @@ static_assert(CHANNEL_LANES == 1 || POINT_LANES == 1);
 
 using Values = Pack<Source, CHANNEL_LANES * POINT_LANES>;
 
-struct Moments {
-  float count = 0.0f, means[CHANNEL_LANES] = {}, squares[CHANNEL_LANES] = {};  // squares are about the mean
-};
+using TeamMoments = Moments<CHANNEL_LANES>;
 
 // Of `packs` packs, `step` elements apart.
-inline Moments gather(const Source* x, int64 step, int packs) {
+inline TeamMoments gather(const Source* x, int64 step, int packs) {
   const Values pivots = Values::load(x);
-  float sums[CHANNEL_LANES] = {}, squares[CHANNEL_LANES] = {};
+  PivotedSums<CHANNEL_LANES> sums;
+#pragma unroll
+  for (int channel = 0; channel < CHANNEL_LANES; ++channel) sums.pivots[channel] = pivots[channel];
   for (int first = 0; first < packs; first += LOADS_IN_FLIGHT) {
     Values loaded[LOADS_IN_FLIGHT] = {};
 #pragma unroll
@@ -31,41 +32,16 @@ inline Moments gather(const Source* x, int64 step, int packs) {
     for (int load = 0; load < LOADS_IN_FLIGHT; ++load) {
       if (first + load >= packs) break;
 #pragma unroll
-      for (int lane = 0; lane < CHANNEL_LANES * POINT_LANES; ++lane) {
-        const int channel = lane % CHANNEL_LANES;
-        const float distance = loaded[load][lane] - pivots[channel];
-        sums[channel] += distance;
-        squares[channel] += distance * distance;
-      }
+      for (int lane = 0; lane < CHANNEL_LANES * POINT_LANES; ++lane) sums.add(lane % CHANNEL_LANES, loaded[load][lane]);
     }
   }
-  Moments moments;
-  moments.count = packs * POINT_LANES;
-  const float share = 1.0f / moments.count;
-#pragma unroll
-  for (int channel = 0; channel < CHANNEL_LANES; ++channel) {
-    moments.means[channel] = pivots[channel] + sums[channel] * share;
-    moments.squares[channel] = squares[channel] - sums[channel] * share * sums[channel];
-  }
-  return moments;
-}
-
-inline void merge(Moments& moments, const Moments& other) {
-  if (other.count == 0.0f) return;
-  const float share = other.count / (moments.count + other.count), weight = moments.count * share;
-#pragma unroll
-  for (int channel = 0; channel < CHANNEL_LANES; ++channel) {
-    const float distance = other.means[channel] - moments.means[channel];
-    moments.means[channel] += distance * share;
-    moments.squares[channel] += other.squares[channel] + distance * distance * weight;
-  }
-  moments.count += other.count;
+  return sums.moments(packs * POINT_LANES);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) channel_moments(const __grid_constant__ Arguments args) {
   // An odd number of words each, so neighbours fall into different banks.
-  __shared__ float words[THREADS][sizeof(Moments) / sizeof(float)];
-  Moments* shared = reinterpret_cast<Moments*>(words);
+  __shared__ float words[THREADS][sizeof(TeamMoments) / sizeof(float)];
+  TeamMoments* shared = reinterpret_cast<TeamMoments*>(words);
 
   // Neighbouring threads read neighbouring memory. A team's size is a power of two.
   const int member = CHANNELS_LAST ? threadIdx.y : threadIdx.x, members = CHANNELS_LAST ? blockDim.y : blockDim.x;
@@ -74,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) channel_moments(const __gr
   const int64 sample = row / args.parts, start = (row - sample * args.parts) * args.part_points;
   const int part_packs = min(args.part_points, args.points - start) / POINT_LANES;
 
-  Moments moments;
+  TeamMoments moments;
   if (team < args.teams && member < part_packs) {
     const Source* x = args.x + sample * args.sample_stride + channel * args.channel_stride +
                       (start + member * POINT_LANES) * args.point_stride;
@@ -85,12 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) channel_moments(const __gr
   for (int half = members / 2; half > 0; half /= 2) {
     if (member >= half && member < 2 * half) shared[thread] = moments;
     __syncthreads();
-    if (member < half) merge(moments, shared[thread + half * member_step]);
+    if (member < half) moments.merge(shared[thread + half * member_step]);
   }
-  if (member != 0 || team >= args.teams) return;
-#pragma unroll
-  for (int lane = 0; lane < CHANNEL_LANES; ++lane) {
-    args.means[team * CHANNEL_LANES + lane] = moments.means[lane];
-    args.variances[team * CHANNEL_LANES + lane] = moments.squares[lane] / moments.count;
-  }
+  if (member == 0 && team < args.teams) moments.store(args.means, args.variances, team * CHANNEL_LANES);
 }

@@ -4,6 +4,7 @@
 struct Arguments {
   const Mean* means;
   const Variance* variances;
+  const float* counts;
   const Weight* weight;
   const Bias* bias;
   const Offset* offset;
@@ -42,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) norm_coefficients(con
   for (int64 entry = threadIdx.x; entry < args.parts * args.group_channels; entry += blockDim.x) {
     const int64 part = entry / args.group_channels, channel = first_channel + entry - part * args.group_channels;
     const int64 at = first_row + part * channels + channel;
-    const double count = min(args.part_points, args.points - part * args.part_points);
+    const double count = HAS_COUNTS ? args.counts[sample * args.parts + part]
+                                    : double(min(args.part_points, args.points - part * args.part_points));
     const double distance = load_value(args.means + at) + offset_of(channel) - pivot;
     sum += count * distance;
     squares += count * (load_value(args.variances + at) + distance * distance);

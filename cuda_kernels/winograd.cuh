@@ -1,7 +1,7 @@
 // What the Winograd transforms share: where tiles lie, how the matrices apply, and how V and U are stored.
 // The constants declare a matrix for each axis: its shape, and apply(), which multiplies by all but its GAIN.
 // The structs mirror those in nodes/winograd_stage.py.
-#pragma once
+// It has no include guard, as winograd_between.cu takes it once for each of its transforms.
 #include "indexing.cuh"
 #include "pack.cuh"
 #include "scaling.cuh"
@@ -122,10 +122,14 @@ template <int D, int H, int W> class Window {
     return inside(0, index(position, 0)) & inside(1, index(position, 1)) & inside(2, index(position, 2));
   }
 
-  int64 offset(int position, const TensorStrides& strides) const {
+  int64 offset(int position, const TensorStrides& strides) const { return offset(position, strides, {0, 0, 0}); }
+
+  // In a tensor that is to be upsampled by 2^doublings along each axis.
+  int64 offset(int position, const TensorStrides& strides, const int (&doublings)[3]) const {
     int64 sum = sample * strides.outer;
 #pragma unroll
-    for (int axis = FIRST_AXIS; axis < 3; ++axis) sum += coordinate(axis, index(position, axis)) * strides.space[axis];
+    for (int axis = FIRST_AXIS; axis < 3; ++axis)
+      sum += (coordinate(axis, index(position, axis)) >> doublings[axis]) * strides.space[axis];
     return sum;
   }
 

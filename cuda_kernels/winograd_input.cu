@@ -5,13 +5,42 @@
 // unless several windows must share a scale.
 #include "winograd_input.cuh"
 
+// Values are rounded to x's type, as they would be on their way through memory.
+inline void apply_prologue(const Prologue& prologue, const InputWindow& window, int channel, InputTile& tile) {
+  const int64 at = int64(window.sample) * prologue.sample_stride + channel;
+  const auto scales = NORMALISES ? Pack<float32, LANES>::load(prologue.scales + at) : Pack<float32, LANES>{};
+  const auto shifts = NORMALISES ? Pack<float32, LANES>::load(prologue.shifts + at) : Pack<float32, LANES>{};
+#pragma unroll
+  for (int position = 0; position < SOURCE; ++position) {
+    float values[LANES];
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      const float value = NORMALISES ? fmaf(tile[position][lane], scales[lane], shifts[lane]) : tile[position][lane];
+      values[lane] = activate<BEFORE>(value, prologue.activation);
+    }
+    const auto results = Pack<Source, LANES>::rounded(values);
+#pragma unroll
+    for (int word = 0; word < results.WORDS; ++word)
+      tile[position].words[word] = window.holds(position) ? results.words[word] : 0;
+  }
+}
+
 inline void load_tile(const Arguments& args, const InputWindow& window, int column, InputTile& tile) {
   const int channel = args.layout.channel_of(column);
-  window.for_each(args.x + channel * args.x_strides.channel, args.x_strides,
-                  [&](int position, const Source* address, bool inside) {
-                    tile[position] = {};
-                    if (inside & channel >= 0) tile[position] = Pack<Source, LANES>::load(address);
-                  });
+  const Source* first = args.x + channel * args.x_strides.channel;
+  if constexpr (UPSAMPLES) {
+#pragma unroll
+    for (int position = 0; position < SOURCE; ++position) {
+      tile[position] = {};
+      if (window.holds(position) & channel >= 0)
+        tile[position] =
+            Pack<Source, LANES>::load(first + window.offset(position, args.x_strides, args.prologue.doublings));
+    }
+  } else {
+    load_window(window, first, args.x_strides, channel >= 0, tile);
+  }
+  if constexpr (NORMALISES || BEFORE != Activation::IDENTITY)
+    if (channel >= 0) apply_prologue(args.prologue, window, channel, tile);
 }
 
 // The peak of the columns that other blocks take, where a tile has more than one block can hold.
@@ -43,5 +72,5 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const 
   load_tile(args, window, column, tile);
   if constexpr (SCALED) peak = SCANNED ? warp_peak(peak) : block_row_peak(fmaxf(peak, finite_peak(tile)));
   if (place.row < args.grid.tile_count && column < args.layout.columns())
-    transform_into_v(args, tile, exponent_for_peak(peak), place, column);
+    transform_into_v(args, tile, exponent_for_peak(peak), place.row, place.piece, column);
 }

@@ -1,13 +1,22 @@
 // What the two input transforms share: all but the way a tile gets into registers.
 #pragma once
+#include "activation.cuh"
 #include "peak.cuh"
 #include "winograd.cuh"
+
+// What is done to x as it is loaded. Padding stays zero.
+struct Prologue {
+  const float *scales, *shifts;
+  int sample_stride, doublings[3];
+  ActivationParameters activation;
+};
 
 struct Arguments {
   const Source* x;
   Operand* v;
   int* tile_exponents;
   const float* sample_peaks;
+  Prologue prologue;
   TensorStrides x_strides;
   DomainLayout layout;
   TileGrid grid;
@@ -42,6 +51,15 @@ inline InputWindow window_at(const Arguments& args, const Place& place) {
   return window;
 }
 
+// `channel` points at the first element of sample 0, if it `exists`.
+inline void load_window(const InputWindow& window, const Source* channel, const TensorStrides& strides, bool exists,
+                        InputTile& tile) {
+  window.for_each(channel, strides, [&](int position, const Source* address, bool inside) {
+    tile[position] = {};
+    if (inside & exists) tile[position] = Pack<Source, LANES>::load(address);
+  });
+}
+
 // A lane's share of the sample's peaks.
 inline float sample_peak(const Arguments& args, int sample) {
   const float* peaks = args.sample_peaks + int64(sample) * args.peaks_stride;
@@ -53,13 +71,13 @@ inline float sample_peak(const Arguments& args, int sample) {
 }
 
 // Write LANES columns of one row of V. The thread with the row's first column records its scale.
-inline void transform_into_v(const Arguments& args, const InputTile& tile, int exponent, const Place& place,
+inline void transform_into_v(const Arguments& args, const InputTile& tile, int exponent, int row, int piece,
                              int column) {
   float values[LANES][TARGET];
   transform_lanes(tile, SCALED ? power_of_two(exponent) : 1.0f, values);
-  Operand* address = args.v + args.layout.offset(place.row, column) + place.piece * args.layout.padded_channels;
+  Operand* address = args.v + args.layout.offset(row, column) + piece * args.layout.padded_channels;
   // Each earlier chunk has two more parts.
-  if constexpr (CHUNKED && SPLIT) address += unsigned(place.row) / args.chunk_rows * 2 * args.layout.part_stride;
+  if constexpr (CHUNKED && SPLIT) address += unsigned(row) / args.chunk_rows * 2 * args.layout.part_stride;
   store_operand<LOW_PART>(address, args.layout, values);
-  if (SCALED && column == 0 && place.piece == 0) args.tile_exponents[place.row] = exponent;
+  if (SCALED && column == 0 && piece == 0) args.tile_exponents[row] = exponent;
 }

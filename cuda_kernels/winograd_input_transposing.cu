@@ -81,5 +81,5 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
 #pragma unroll
     for (int word = 0; word < LANE_WORDS; ++word)
       tile[position].words[word] = staged[InputWindow::slot<BLOCK_TILES>(threadIdx.y, position)][word * WARP + lane];
-  transform_into_v(args, tile, exponent, place, column);
+  transform_into_v(args, tile, exponent, place.row, place.piece, column);
 }

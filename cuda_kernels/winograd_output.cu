@@ -1,31 +1,54 @@
 // y = Aᵀ M A and the epilogue, for a y of any strides, at its best channels-last.
+// On the way it can gather what the next operation would read y for: a norm's moments, and the peaks for a scale.
+#include "moments.cuh"
+#include "peak.cuh"
 #include "winograd_output.cuh"
+
+// Of one thread's results. The first of a tile always exists.
+struct Gathered {
+  PivotedSums<LANES> sums;
+  float count = 0.0f, peak = 0.0f;
+
+  void add(int position, const Pack<Result, LANES>& results) {
+#pragma unroll
+    for (int lane = 0; GATHERS_MOMENTS && lane < LANES; ++lane) {
+      if (position == 0) sums.pivots[lane] = results[lane];
+      sums.add(lane, results[lane]);
+    }
+    count += 1.0f;
+    const Pack<Result, LANES> packs[] = {results};
+    if constexpr (GATHERS_PEAKS) peak = fmaxf(peak, finite_peak(packs));
+  }
+};
+
+// A block's tiles make one part. Its first warp merges the others' moments, in a fixed order.
+inline void store_moments(const Arguments& args, const Place& place, int channel, const Gathered& gathered) {
+  __shared__ float words[BLOCK_TILES][WARP][sizeof(Moments<LANES>) / sizeof(float)];
+  const auto shared = [&](int tile) -> auto& { return reinterpret_cast<Moments<LANES>&>(words[tile][threadIdx.x]); };
+  Moments<LANES> moments = gathered.sums.moments(gathered.count);
+  shared(threadIdx.y) = moments;
+  __syncthreads();
+  if (threadIdx.y != 0 || channel < 0) return;
+#pragma unroll
+  for (int tile = 1; tile < BLOCK_TILES; ++tile) moments.merge(shared(tile));
+  moments.store(args.means, args.variances, int64(place.part) * args.layout.groups * args.layout.channels + channel);
+  if (channel == 0) args.counts[place.part] = moments.count;
+}
 
 extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
     winograd_output(const __grid_constant__ Arguments args) {
   const Place place(args);
   const int channel = args.layout.channel_of(place.column);
-  if (place.row >= args.grid.tile_count || channel < 0) return;
-  const OutputWindow window(args.grid, place.row);
-
-  // Read first: the compiler may not move these loads above stores to y, which could alias them.
-  Pack<Result, LANES> residuals[TARGET] = {};
-  if constexpr (HAS_RESIDUAL)
-    window.for_each(args.residual + channel * args.residual_strides.channel, args.residual_strides,
-                    [&](int position, const Result* address, bool inside) {
-                      if (inside) residuals[position] = Pack<Result, LANES>::load(address);
-                    });
-
-  float values[LANES][TARGET];
-  transform_from_m(args, place, values);
-
-  window.for_each(args.y + channel * args.y_strides.channel, args.y_strides,
-                  [&](int position, Result* address, bool inside) {
-                    float lanes[LANES];
-#pragma unroll
-                    for (int lane = 0; lane < LANES; ++lane)
-                      lanes[lane] = finish(args, values[lane][position], residuals[position][lane]);
-                    const auto result = Pack<Result, LANES>::rounded(lanes);
-                    if (inside) result.store(address);
-                  });
+  Gathered gathered;
+  if (place.row < args.grid.tile_count && channel >= 0)
+    finish_tile(args, place.row, place.column, [&](int position, Result* address, const auto& results) {
+      results.store(address);
+      gathered.add(position, results);
+    });
+  if constexpr (GATHERS_PEAKS) {
+    const float peak = warp_peak(gathered.peak);
+    const int64 at = int64(place.row) * place.column_blocks + place.block_column / (WARP * LANES);
+    if (place.row < args.grid.tile_count && threadIdx.x == 0) args.peaks[at] = peak;
+  }
+  if constexpr (GATHERS_MOMENTS) store_moments(args, place, channel, gathered);
 }

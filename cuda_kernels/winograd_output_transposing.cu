@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
 
   if (has_tile && place.column < args.layout.columns()) {
     float values[LANES][TARGET];
-    transform_from_m(args, place, values);
+    transform_from_m(args, place.row, place.column, values);
 #pragma unroll
     for (int position = 0; position < TARGET; ++position)
 #pragma unroll

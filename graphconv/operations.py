@@ -217,6 +217,7 @@ class Program:
     constants: tuple[Constant, ...]
     operations: tuple[Operation, ...]
     outputs: dict[str, Value]
+    fuses_nodes: bool = False  # neighbouring operations' nodes may be merged when it is lowered
 
     @property
     def values(self) -> tuple[Value, ...]:

@@ -84,7 +84,13 @@ class Node(ABC):
 
     @property
     def name(self) -> str:
-        return f"{self.operation}.{self.label}_{self.kind}" if self.label else f"{self.operation}.{self.kind}"
+        own = f"{self.operation}.{self.label}_{self.kind}" if self.label else f"{self.operation}.{self.kind}"
+        return "+".join((own, *self.absorbed))
+
+    @property
+    def absorbed(self) -> Sequence[str]:
+        """The work that it took over from other operations' nodes."""
+        return ()
 
     @property
     @abstractmethod

@@ -39,7 +39,7 @@ class KernelLaunch:
     block: tuple[int, int]
     arguments: ctypes.Structure
     pointers: Mapping[str, Buffer]
-    shared_bytes: int = 0  # dynamic shared memory; the same for all launches of one kernel
+    shared_bytes: int = 0  # dynamic shared memory
     tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)  # filled in like the pointers
 
 

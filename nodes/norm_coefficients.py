@@ -12,7 +12,7 @@ _THREAD_LIMIT = 512
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("means", "variances", "weight", "bias", "offset")),
+        *((name, ctypes.c_void_p) for name in ("means", "variances", "counts", "weight", "bias", "offset")),
         *((name, ctypes.c_void_p) for name in ("scales", "shifts")),
         *((name, ctypes.c_int64) for name in ("first", "groups", "group_channels")),
         *((name, ctypes.c_int64) for name in ("parts", "points", "part_points")),
@@ -35,6 +35,7 @@ class NormCoefficients(Node):
     variances: Buffer
     points: int = 1
     part_points: int = 1
+    counts: Buffer | None = None  # (N, parts) float32, where parts differ in their points; on a GPU only
     groups: int
     eps: float
     weight: Buffer | None
@@ -45,7 +46,7 @@ class NormCoefficients(Node):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.means, self.variances, self.weight, self.bias, self.offset)
+        return present(self.means, self.variances, self.counts, self.weight, self.bias, self.offset)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -76,6 +77,7 @@ class NormCoefficients(Node):
             "Variance": self.variances.spec.dtype,
             **{role.title(): (buffer or self.scales).spec.dtype for role, buffer in optional.items()},
             **{f"HAS_{role.upper()}": buffer is not None for role, buffer in optional.items()},
+            "HAS_COUNTS": self.counts is not None,
             "THREAD_LIMIT": _THREAD_LIMIT,
         }
         arguments = _Arguments(
@@ -88,7 +90,7 @@ class NormCoefficients(Node):
             offset_strides=self.offset.spec.strides if self.offset else (0, 0),
             eps=self.eps,
         )
-        moments = {"means": self.means, "variances": self.variances}
+        moments = {"means": self.means, "variances": self.variances, "counts": self.counts}
         return kernel_launch(
             "norm_coefficients",
             constants,

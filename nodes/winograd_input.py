@@ -1,10 +1,20 @@
 """The input transform: tiles of x become V = Bᵀ x B. With other matrices, tiles of dy become D = G dy Gᵀ."""
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from graphconv.activations import IDENTITY, Activation
 from graphconv.nodes.base import Buffer, Memory, Span, present
-from graphconv.nodes.launches import WARP, Launch, TensorStrides, channel_lanes, kernel_launch
+from graphconv.nodes.geometry import three_axes
+from graphconv.nodes.launches import (
+    WARP,
+    ActivationParameters,
+    KernelLaunch,
+    TensorStrides,
+    channel_lanes,
+    kernel_launch,
+)
 from graphconv.nodes.range_scan import MOST_PARTS
 from graphconv.nodes.winograd_stage import (
     DomainLayout,
@@ -14,18 +24,65 @@ from graphconv.nodes.winograd_stage import (
     tiles_per_transposing_block,
 )
 from graphconv.sizes import ceil_div, round_up
+from graphconv.tensors import Shape
 
 # Small blocks let more tiles overlap their loads and their arithmetic.
 _BLOCK_THREADS = 128
 _MOST_TRANSPOSED_TILES = 8
 
 
-class _Arguments(ctypes.Structure):
+class _PrologueArguments(ctypes.Structure):
+    _fields_ = (
+        ("scales", ctypes.c_void_p),
+        ("shifts", ctypes.c_void_p),
+        ("sample_stride", ctypes.c_int32),
+        ("doublings", ctypes.c_int32 * 3),
+        ("activation", ActivationParameters),
+    )
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """activation(x · scales + shifts), upsampled by 2^doublings to the nearest neighbour. For a GPU only.
+
+    The coefficients are dense (N, C, 1) or (1, C, 1) float32.
+    """
+
+    scales: Buffer | None = None
+    shifts: Buffer | None = None
+    activation: Activation = IDENTITY
+    doublings: Shape = ()
+
+    @property
+    def changes_values(self) -> bool:
+        return self.scales is not None or bool(self.activation)
+
+    @property
+    def stages(self) -> list[str]:
+        stages = {
+            "norm": self.scales,
+            self.activation.kind.value: self.activation,
+            "upsample": any(self.doublings),
+        }
+        return [name for name, is_there in stages.items() if is_there]
+
+    @property
+    def arguments(self) -> _PrologueArguments:
+        samples, channels = self.scales.spec.shape[:2] if self.scales else (1, 0)
+        return _PrologueArguments(
+            sample_stride=channels if samples > 1 else 0,
+            doublings=three_axes(self.doublings, 0),
+            activation=ActivationParameters.of(self.activation),
+        )
+
+
+class InputArguments(ctypes.Structure):
     _fields_ = (
         ("x", ctypes.c_void_p),
         ("v", ctypes.c_void_p),
         ("tile_exponents", ctypes.c_void_p),
         ("sample_peaks", ctypes.c_void_p),
+        ("prologue", _PrologueArguments),
         ("x_strides", TensorStrides),
         ("layout", DomainLayout),
         ("grid", TileGrid),
@@ -53,6 +110,21 @@ class WinogradInput(WinogradStage):
     sample_peaks: Buffer | None
     role: str = "input"  # or "gradient", where x is dy
     chunk_rows: int = 0  # a GPU's V lies in chunks of this many tiles, and zeros fill up the last
+    prologue: Prologue = field(default_factory=Prologue)
+
+    @property
+    def absorbed(self) -> Sequence[str]:
+        return self.prologue.stages
+
+    @property
+    def columns(self) -> int:
+        layout = self._layout()
+        return int(layout.groups * layout.padded_channels)
+
+    @property
+    def lanes(self) -> int:
+        """The channels that a GPU thread takes, where it does not transpose."""
+        return channel_lanes(4 if self.tiling.positions <= 36 else 2, self._layout().channels, self.x.spec)
 
     @property
     def pieces(self) -> int:
@@ -60,7 +132,7 @@ class WinogradInput(WinogradStage):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.x, self.sample_peaks)
+        return present(self.x, self.sample_peaks, self.prologue.scales, self.prologue.shifts)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -89,9 +161,9 @@ class WinogradInput(WinogradStage):
 
         run(self, memory, span)
 
-    def cuda_launch(self, span: Span) -> Launch:
+    def cuda_launch(self, span: Span) -> KernelLaunch:
         x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
-        row_length = layout.groups * layout.padded_channels
+        row_length = self.columns
         if self.transposes:
             words = 2 if positions <= 20 else 1
             lanes = words * 4 // x.dtype.itemsize
@@ -99,7 +171,7 @@ class WinogradInput(WinogradStage):
             thread_limit = block[0] * block[1]
             blocks = ceil_div(span.length, block[1]) * ceil_div(row_length, WARP * lanes)
         else:
-            lanes = channel_lanes(4 if positions <= 36 else 2, layout.channels, x)
+            lanes = self.lanes
             thread_limit = _thread_limit(positions * lanes)
             rounds = ceil_div(row_length, lanes * thread_limit)
             team = round_up(ceil_div(row_length, lanes * rounds), WARP)
@@ -115,10 +187,14 @@ class WinogradInput(WinogradStage):
             "SCANNED": self.sample_peaks is not None,
             "MOST_PEAKS": MOST_PARTS,
             "CHUNKED": self.chunk_rows > 0,
+            "NORMALISES": self.prologue.scales is not None,
+            "BEFORE": self.prologue.activation,
+            "UPSAMPLES": any(self.prologue.doublings),
             "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
-        arguments = _Arguments(
+        arguments = InputArguments(
+            prologue=self.prologue.arguments,
             x_strides=TensorStrides.of(x),
             layout=layout,
             grid=TileGrid.of(self.tiling, span, over_input=self.role == "input"),
@@ -137,6 +213,8 @@ class WinogradInput(WinogradStage):
                 "v": self.v,
                 "tile_exponents": self.tile_exponents,
                 "sample_peaks": self.sample_peaks,
+                "prologue.scales": self.prologue.scales,
+                "prologue.shifts": self.prologue.shifts,
             },
             blocks=blocks * self.pieces,
             block=block,

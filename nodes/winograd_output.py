@@ -1,25 +1,28 @@
 """The output transform: M becomes tiles of y = Aᵀ M A, with the bias, residual and activations."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphconv.activations import Epilogue
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launches import (
     WARP,
     ActivationParameters,
-    Launch,
+    KernelLaunch,
     TensorStrides,
     channel_lanes,
     kernel_launch,
 )
 from graphconv.nodes.winograd_stage import DomainLayout, TileGrid, WinogradStage, tiles_per_transposing_block
 from graphconv.sizes import ceil_div
+from graphconv.tensors import Shape
 
 _BLOCK_TILES = 4
 
 
-class _Arguments(ctypes.Structure):
+class OutputArguments(ctypes.Structure):
     _fields_ = (
         ("m", ctypes.c_void_p),
         ("y", ctypes.c_void_p),
@@ -27,6 +30,7 @@ class _Arguments(ctypes.Structure):
         ("residual", ctypes.c_void_p),
         ("tile_exponents", ctypes.c_void_p),
         ("channel_exponents", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("means", "variances", "counts", "peaks")),
         ("y_strides", TensorStrides),
         ("residual_strides", TensorStrides),
         ("layout", DomainLayout),
@@ -36,6 +40,14 @@ class _Arguments(ctypes.Structure):
         ("tiles_per_sample", ctypes.c_uint32),
         ("exponents_per_sample", ctypes.c_uint32),
     )
+
+
+class GatheredMoments(NamedTuple):
+    """Of each block's part of a sample: (N, parts, C), (N, parts, C) and (N, parts), all float32."""
+
+    means: Buffer
+    variances: Buffer
+    counts: Buffer
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +64,32 @@ class WinogradOutput(WinogradStage):
     residual: Buffer | None
     epilogue: Epilogue
     exponents_per_sample: int = 0  # where V has other tiles than M; a sample's exponents are then all equal
+    # A GPU can gather these from a channels-last y, in a span of all the tiles.
+    moments: GatheredMoments | None = None
+    peaks: Buffer | None = None
+
+    @property
+    def absorbed(self) -> Sequence[str]:
+        return [name for name, gathered in (("moments", self.moments), ("peaks", self.peaks)) if gathered]
+
+    @property
+    def lanes(self) -> int:
+        """The channels that a GPU thread takes of a channels-last y."""
+        y, channels = self.y.spec, self.y.spec.shape[1] // self.m.spec.shape[1]
+        return channel_lanes(
+            4 if self.tiling.positions <= 36 else 2, channels, y, (self.residual or self.y).spec
+        )
+
+    @property
+    def blocks_per_sample(self) -> int:
+        return ceil_div(self.tiling.tiles // self.tiling.batch, _BLOCK_TILES)
+
+    @property
+    def peaks_shape(self) -> Shape:
+        """One for each warp."""
+        _, groups, _, columns = self.m.spec.shape
+        samples = self.tiling.batch
+        return samples, self.tiling.tiles // samples * ceil_div(groups * columns, WARP * self.lanes)
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -59,7 +97,7 @@ class WinogradOutput(WinogradStage):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return present(self.y)
+        return present(self.y, *(self.moments or ()), self.peaks)
 
     @property
     def extent(self) -> int:
@@ -79,11 +117,11 @@ class WinogradOutput(WinogradStage):
 
         run(self, memory, span)
 
-    def cuda_launch(self, span: Span) -> Launch:
+    def cuda_launch(self, span: Span) -> KernelLaunch:
         y, residual = self.y.spec, (self.residual or self.y).spec
         layout = DomainLayout.of(self.m, channels=y.shape[1] // self.m.spec.shape[1])
         if y.channels_last:
-            lanes = channel_lanes(4 if self.tiling.positions <= 36 else 2, layout.channels, y, residual)
+            lanes = self.lanes
             block = (WARP, _BLOCK_TILES)
         else:
             # Small tiles take more channels, to spread the work of finding a tile over enough values.
@@ -100,10 +138,12 @@ class WinogradOutput(WinogradStage):
             "AFTER_BIAS": self.epilogue.after_bias,
             "AFTER_RESIDUAL": self.epilogue.after_residual,
             "SCALED_BY_SAMPLE": self.exponents_per_sample > 0,
+            "GATHERS_MOMENTS": self.moments is not None,
+            "GATHERS_PEAKS": self.peaks is not None,
             "LANES": lanes,
             "BLOCK_TILES": block[1],
         }
-        arguments = _Arguments(
+        arguments = OutputArguments(
             y_strides=TensorStrides.of(y),
             residual_strides=TensorStrides.of(residual),
             layout=layout,
@@ -120,14 +160,19 @@ class WinogradOutput(WinogradStage):
             "residual": self.residual,
             "tile_exponents": self.tile_exponents,
             "channel_exponents": self.channel_exponents,
+            "peaks": self.peaks,
+            **(self.moments._asdict() if self.moments else {}),
         }
         channel_blocks = ceil_div(layout.groups * layout.padded_channels, WARP * lanes)
+        tile_blocks = (
+            self.tiling.batch * self.blocks_per_sample if self.moments else ceil_div(span.length, block[1])
+        )
         return kernel_launch(
             "winograd_output" if y.channels_last else "winograd_output_transposing",
             constants,
             arguments,
             pointers,
-            blocks=ceil_div(span.length, block[1]) * channel_blocks,
+            blocks=tile_blocks * channel_blocks,
             block=block,
             declarations=self.matrix_declarations("output"),
         )

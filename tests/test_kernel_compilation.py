@@ -15,6 +15,7 @@ from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
 from tests.harness import around_convolutions
+from tests.test_node_fusion import network
 
 PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
 
@@ -79,6 +80,8 @@ GRAPHS = {
     "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
     "direct int8": gradients("direct", "int8", NHWC, groups=16, out_dtype="int8"),
     "transposed weights": convolution("direct", "float16", NCHW, shape=(1, 64, 4, 4)),
+    "diffusion block": network("diffusion block", "bfloat16"),
+    "small image": network("small image, in clusters", "float16"),
     "add": elementwise("bfloat16", "bfloat16", (2, 8, 4, 4), "silu"),
     "around nhwc": around_convolutions("bfloat16", NHWC),
     "around nchw": around_convolutions("float32", NCHW),

@@ -14,6 +14,7 @@ from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
 from graphconv.runtime.executor import random_array
 from tests.harness import around_convolutions, conv_graph, normal
+from tests.test_node_fusion import network
 
 # The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
 CASES = [
@@ -27,6 +28,8 @@ CASES = [
     ("direct", "bfloat16", 48, 48, 2),
     ("direct", "float32", 12, 2, 2),
 ]
+
+FUSED = ["diffusion block", "upsampling", "peaks", "small image, in clusters"]
 
 HAS_SKCUDA = importlib.util.find_spec("skcuda") is not None
 
@@ -50,6 +53,8 @@ def plans(device):
         yield gcv.plan(graph, device=device, algorithm="winograd_2x2_fp32", gemm="skcuda")
     for channels_last in (True, False):
         yield gcv.plan(around_convolutions("float16", channels_last), device=device)
+    for name in FUSED:
+        yield gcv.plan(network(name, "float16"), device=device)
 
 
 def test_the_workload_reaches_every_kernel_file():
@@ -70,7 +75,7 @@ def test_the_sanitizer_is_clean(tool):
         command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
     )
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 2} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 2 + len(FUSED)} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

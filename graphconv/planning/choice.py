@@ -14,6 +14,7 @@ from graphconv.errors import InvalidValueError, LimitError
 from graphconv.operations import Convolution
 from graphconv.planning.estimates import Estimate, Offer, Task, estimate, estimate_at, offers
 from graphconv.planning.options import PlanOptions
+from graphconv.planning.savings import NO_SAVINGS, Savings
 from graphconv.planning.tuned import TunedChoice, VariantId, problem_key
 from graphconv.sizes import format_bytes
 from graphconv.solvers import SOLVERS
@@ -44,11 +45,12 @@ class Request:
         *,
         constant_filter: bool,
         budget: int | None,
+        savings: Savings = NO_SAVINGS,
     ) -> "Request":
         residual = conv.residual.spec if conv.residual else None
         if residual is not None and (layout := conv.layouts[2]) is not None:
             residual = layout.view(residual)
-        task = Task(conv.problem, residual, device)
+        task = Task(conv.problem, residual, device, savings)
         tolerance = conv.tolerance or options.tolerance or conv.problem.default_tolerance
         if conv.problem.is_integer:  # exact, whatever the graph's other convolutions are allowed
             tolerance = 0.0

@@ -9,6 +9,7 @@ from graphconv.devices import Device
 from graphconv.engines import Engine
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Step, present
+from graphconv.planning.savings import NO_SAVINGS, Savings
 from graphconv.problems import ConvProblem
 from graphconv.solvers import SOLVERS, cpu_cost, gpu_cost
 from graphconv.solvers.base import Site, Variant
@@ -22,6 +23,7 @@ class Task:
     problem: ConvProblem
     residual: TensorSpec | None
     device: Device
+    savings: Savings = NO_SAVINGS
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: in
             constants.update(step.writes)
         else:
             used.update(step.buffers)
-            seconds += step_seconds(step, task.device)
+            seconds += max(step_seconds(step, task.device) - task.savings.of(step), 0.0)
     workspace = used - constants - set(present(x, w, y, residual))
     kept = used & (constants | {second})
     return Estimate(

@@ -15,6 +15,7 @@ from graphconv.planning.lowering import constant_values, lower
 from graphconv.planning.lowering.homes import find_homes
 from graphconv.planning.options import PlanOptions
 from graphconv.planning.ordering import order_steps
+from graphconv.planning.savings import NO_SAVINGS, find_savings
 from graphconv.planning.schedule import Arena, Schedule, buffer_lives
 from graphconv.planning.verifier import verify
 from graphconv.sizes import format_bytes, round_up
@@ -56,12 +57,17 @@ def _within_constant_limit(
 ) -> Schedule:
     """The fastest schedule whose convolutions each try to stay within `target` bytes of workspace."""
     known = constant_values(program)
-    choices = []
+    choices, savings = [], find_savings(program, device)
     for operation, activations in zip(program.operations, live_activations(program, known), strict=True):
         if isinstance(operation, Convolution):
             budget = None if target is None else max(target - activations, 0)
             request = Request.of(
-                operation, device, options, constant_filter=operation.second in known, budget=budget
+                operation,
+                device,
+                options,
+                constant_filter=operation.second in known,
+                budget=budget,
+                savings=savings.get(operation, NO_SAVINGS),
             )
             choices.append(choose(operation, request))
     schedule = assemble(program, device, choices)

@@ -20,7 +20,7 @@ from graphconv.sizes import ceil_div
 from graphconv.solvers import hopper_cost
 from graphconv.tensors import TensorSpec
 
-_LAUNCH_SECONDS = 2e-6
+LAUNCH_SECONDS = 2e-6
 # Of the bandwidth that a plain copy reaches.
 _STREAMING_EFFICIENCY = 0.95
 # cuBLAS's tiles, each with its rate over the device's ceiling while every multiprocessor has one.
@@ -41,7 +41,7 @@ _LOAD_SECONDS = 0.3e-6
 
 def step_seconds(step: Step, device: Device) -> float:
     return step.slices * sum(
-        _LAUNCH_SECONDS + _seconds(node, step.slice_length, device) for node in step.nodes
+        LAUNCH_SECONDS + _seconds(node, step.slice_length, device) for node in step.nodes
     )
 
 
@@ -53,7 +53,7 @@ def _seconds(node: Node, units: int, device: Device) -> float:
     if isinstance(node, ImplicitGemm):
         shape = GemmShape.of(node.problem)
         on_chip = implicit_gemm_seconds(shape, node.config, device, split_operands=node.split_operands)
-        return max(on_chip, node.bytes_moved / device.bandwidth)
+        return hopper_cost.overlapped(on_chip, node.bytes_moved / device.bandwidth)
     if isinstance(node, DirectConv | DirectWeightGradient):
         return math.hypot(_direct_seconds(node, device), node.bytes_moved / device.bandwidth)
     if isinstance(node, depthwise.SlidingDepthwise):
@@ -110,7 +110,7 @@ def implicit_gemm_seconds(
 
 def split_sum_seconds(result: TensorSpec, splits: int, device: Device) -> float:
     """To write the partial results, and to read them again."""
-    return 0.0 if splits == 1 else _LAUNCH_SECONDS + 2 * 4 * splits * result.size / device.bandwidth
+    return 0.0 if splits == 1 else LAUNCH_SECONDS + 2 * 4 * splits * result.size / device.bandwidth
 
 
 def _direct_seconds(node: DirectConv | DirectWeightGradient, device: Device) -> float:

@@ -52,7 +52,7 @@ def node_seconds(node: HopperNode, units: int, device: Device) -> float:
         on_chip = gemm_seconds(node.shape, node.tile, node.writer.result.spec.dtype.itemsize, device)
     else:
         on_chip = gemm_seconds(node.shape(units), node.tile, node.m.spec.dtype.itemsize, device)
-    return _overlapped(on_chip, node.bytes_moved * units / node.extent / device.bandwidth)
+    return overlapped(on_chip, node.bytes_moved * units / node.extent / device.bandwidth)
 
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: int, device: Device) -> float:
@@ -62,7 +62,7 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: int, device: D
     shortest = _SHORTEST_RAGGED_LINE_BYTES if shape.tap_bytes < tile.line_bytes else _SHORTEST_LINE_BYTES
     copies = lines * max(tile.line_bytes, shortest) * _COPY_CYCLES_PER_BYTE
     promotion = (shape.halves - 1) * sums * _PROMOTION_CYCLES_PER_SUM
-    stage = _overlapped(products * _GEMM.product, copies) + promotion + _GEMM.stage
+    stage = overlapped(products * _GEMM.product, copies) + promotion + _GEMM.stage
     cycles = shape.stage_count(tile) * stage + sums * result_bytes * _STORE_CYCLES_PER_BYTE
     return _seconds(_GEMM, shape.tiles(tile), cycles, tile, device)
 
@@ -82,7 +82,7 @@ def fused_seconds(problem: ConvProblem, grid: FusedGrid, tile: FusedTile, device
     return _seconds(_FUSED, cluster_tiles(problem, grid, tile), cycles, tile, device)
 
 
-def _overlapped(first: float, second: float) -> float:
+def overlapped(first: float, second: float) -> float:
     """Two things that go on at once, and still hinder each other where they take about as long."""
     return math.cbrt(first**3 + second**3)
 

@@ -14,6 +14,7 @@ from graphconv.planning.lowering.around import lower_operation
 from graphconv.planning.lowering.homes import find_homes
 from graphconv.planning.lowering.place import Place
 from graphconv.planning.lowering.shared_filters import SharedFilters
+from graphconv.planning.node_fusion import fuse_nodes
 from graphconv.solvers.base import Site
 
 
@@ -62,11 +63,14 @@ def lower(program: Program, choices: Mapping[Operation, Choice], device: Device)
             once, on_each_run = shared_filters.reuse(once, on_each_run)
         setup += once
         steps += on_each_run
+    outputs = {name: buffers[value] for name, value in program.outputs.items()}
+    if program.fuses_nodes:
+        steps = fuse_nodes(steps, outputs.values(), names, device)
     return Lowered(
         tuple(setup),
         tuple(steps),
         inputs={value.name: buffers[value] for value in program.inputs},
-        outputs={name: buffers[value] for name, value in program.outputs.items()},
+        outputs=outputs,
         constants={buffers[constant]: constant for constant in program.constants},
     )
 

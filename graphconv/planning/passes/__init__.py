@@ -1,5 +1,7 @@
 """Rewrites of a graph before lowering. Each takes a program and returns one, in a walk or two over it."""
 
+from dataclasses import replace
+
 from graphconv.operations import Program
 from graphconv.planning.passes.chains import fuse_chains, fuse_into_norms
 from graphconv.planning.passes.concatenation import concatenate_in_place
@@ -37,4 +39,4 @@ FUSED = (
 def prepare(program: Program, *, fuse: bool) -> Program:
     for rewrite in FUSED if fuse else UNFUSED:
         program = rewrite(program)
-    return program
+    return replace(program, fuses_nodes=fuse)

@@ -15,6 +15,7 @@ from graphconv.runtime.cuda.cublaslt import CublasLt
 from graphconv.runtime.cuda.driver import Gpu, beside_captures
 from graphconv.runtime.cuda.scikit_cuda import ScikitCuda
 
+_MOST_SHARED_MEMORY = cuda.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
 _SHARED_MEMORY_LIMIT = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -64,11 +65,14 @@ class Launcher:
             for _, launch in work
             if isinstance(launch, KernelLaunch) and launch.kernel not in self._functions
         }
-        cubins = compile_kernels(launches, cuda.Device(self.gpu.index).compute_capability())
+        device = cuda.Device(self.gpu.index)
+        cubins = compile_kernels(launches, device.compute_capability())
         with self.gpu.lock, self.gpu:
             for kernel in cubins.keys() - self._functions.keys():
                 function = cuda.module_from_buffer(cubins[kernel]).get_function(kernel.name)
-                function.set_attribute(_SHARED_MEMORY_LIMIT, launches[kernel].shared_bytes)
+                if launches[kernel].shared_bytes:  # later launches may ask for more
+                    most = device.get_attribute(_MOST_SHARED_MEMORY) - function.shared_size_bytes
+                    function.set_attribute(_SHARED_MEMORY_LIMIT, most)
                 image = parameter_image(launches[kernel], launches[kernel].arguments)
                 self._functions[kernel] = function.prepare([f"{len(image)}s"])
         self._prepare_gemms(launch for _, launch in work if isinstance(launch, GemmLaunch))

@@ -1,0 +1,40 @@
+"""Steps and nodes as plain structures: comparing them without their names, and exchanging their buffers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from graphconv.nodes.base import Buffer, Node
+
+
+def meaning(part: Any, made: list[Buffer]) -> object:
+    """Without names: a buffer that the steps make is known by its number."""
+    if isinstance(part, Buffer):
+        storage = part.storage
+        return made.index(storage) if storage in made else storage, storage.size, part.spec, part.offset
+    if isinstance(part, tuple):
+        return tuple(meaning(item, made) for item in part)
+    if dataclasses.is_dataclass(part):
+        ignored = "operation" if isinstance(part, Node) else None
+        return type(part), *(meaning(item, made) for name, item in _fields(part).items() if name != ignored)
+    return part
+
+
+def with_buffers(part: Any, stand_ins: Mapping[Buffer, Buffer]) -> Any:
+    """The same object wherever nothing in it changes."""
+    if isinstance(part, Buffer) and part.base is None:
+        return stand_ins.get(part, part)
+    if isinstance(part, tuple):
+        items = [with_buffers(item, stand_ins) for item in part]
+        if all(new is old for new, old in zip(items, part, strict=True)):
+            return part
+        return getattr(part, "_make", tuple)(items)
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        pairs = ((name, old, with_buffers(old, stand_ins)) for name, old in _fields(part).items())
+        changes = {name: new for name, old, new in pairs if new is not old}
+        return dataclasses.replace(part, **changes) if changes else part
+    return part
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}

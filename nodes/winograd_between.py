@@ -1,0 +1,121 @@
+"""On a small image: one layer's output transform and the next one's input transform, in one kernel."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+from graphconv.nodes.base import Buffer, Node, Span
+from graphconv.nodes.launches import RANGE_CONSTANTS, WARP, Launch, kernel_launch
+from graphconv.nodes.winograd_input import InputArguments, WinogradInput
+from graphconv.nodes.winograd_output import OutputArguments, WinogradOutput
+from graphconv.sizes import ceil_div, round_up
+
+MOST_WARPS = 8
+# Which leaves a thread 128 registers.
+_RESIDENT_BLOCKS = 2
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("output", OutputArguments),
+        ("input", InputArguments),
+        ("block_channels", ctypes.c_int32),
+        ("output_tiles", ctypes.c_int32),
+        ("input_tiles", ctypes.c_int32),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradBetween(Node):
+    """Neither layer has groups. y passes through shared memory, and is written only where others need it.
+
+    The node is one unit.
+    """
+
+    kind = "output_input_transform"
+
+    output: WinogradOutput
+    input: WinogradInput
+    writes_y: bool
+    most_cluster: int  # blocks that may share a sample
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.output.reads
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (*(self.output.writes if self.writes_y else ()), *self.input.writes)
+
+    @property
+    def extent(self) -> int:
+        return 1
+
+    @property
+    def flops(self) -> int:
+        return self.output.flops + self.input.flops
+
+    @property
+    def bytes_moved(self) -> int:
+        return (
+            self.output.bytes_moved
+            + self.input.bytes_moved
+            - (1 if self.writes_y else 2) * self.output.y.spec.nbytes
+        )
+
+    @property
+    def block_channels(self) -> int:
+        run = WARP * max(self.output.lanes, self.input.lanes)
+        return round_up(ceil_div(self.input.columns, self.most_cluster), run)
+
+    @property
+    def cluster(self) -> int:
+        return ceil_div(self.input.columns, self.block_channels)
+
+    @property
+    def image_bytes(self) -> int:
+        y = self.output.y.spec
+        return math.prod(y.shape[2:]) * self.block_channels * y.dtype.itemsize
+
+    def cuda_launch(self, span: Span) -> Launch:
+        stages: dict[str, WinogradOutput | WinogradInput] = {"output": self.output, "input": self.input}
+        launches = {name: stage.cuda_launch(Span(0, stage.extent)) for name, stage in stages.items()}
+        samples = self.output.tiling.batch
+        arguments = _Arguments(
+            output=launches["output"].arguments,
+            input=launches["input"].arguments,
+            block_channels=self.block_channels,
+            output_tiles=self.output.extent // samples,
+            input_tiles=self.input.extent // samples,
+        )
+        unused = {"input.x"} if self.writes_y else {"input.x", "output.y"}
+        pointers = {
+            f"{name}.{field}": buffer
+            for name, launch in launches.items()
+            for field, buffer in launch.pointers.items()
+        }
+        constants = {
+            **RANGE_CONSTANTS,
+            "RANK": len(self.output.tiling.axes),
+            "CLUSTER": self.cluster,
+            "WRITES_Y": self.writes_y,
+            "THREAD_LIMIT": MOST_WARPS * WARP,
+            "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
+        }
+        items = (
+            max(arguments.output_tiles, arguments.input_tiles)
+            * self.block_channels
+            // (WARP * self.output.lanes)
+        )
+        return kernel_launch(
+            "winograd_between",
+            constants,
+            arguments,
+            {path: buffer for path, buffer in pointers.items() if path not in unused},
+            blocks=samples * self.cluster,
+            block=(WARP * ceil_div(items, ceil_div(items, MOST_WARPS)), 1),
+            declarations="\n".join(
+                f"namespace {name} {{\n{launch.kernel.constants}\n}}" for name, launch in launches.items()
+            ),
+            shared_bytes=self.image_bytes,
+        )
