@@ -168,3 +168,13 @@ def test_dividers_are_exact_up_to_the_index_limit():
         divider = Divider.of(divisor)
         for value in [0, divisor - 1, divisor, 2**31 - 1, *rng.integers(0, 2**31, 50).tolist()]:
             assert ((value * divider.multiplier >> 32) + value) % 2**32 >> divider.shift == value // divisor
+
+
+def test_a_weight_gradient_of_one_term_plans_and_runs(device):
+    case = "backward_weights", (1, 8, 3), (200, 8, 3), "float32"
+    options = {"channels_last": True, "geometry": {}, "out_dtype": "float16"}
+    graph = gcv.Graph()
+    x, dy = graph.input("x", (1, 8, 3)), graph.input("dy", (1, 200, 1))
+    graph.output("dw", graph.conv_backward_weights(x, dy, (200, 8, 3), out_dtype="float16"))
+    assert gcv.plan(graph, device="h100", algorithm="implicit_gemm_split").explain()[0].error < 1e-3
+    assert_within(problem_error(*case, device, algorithm="implicit_gemm", **options)[0], 1e-3)

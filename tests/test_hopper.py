@@ -1,7 +1,10 @@
 """The Hopper kernels on a GPU: implicit GEMM, Winograd's batched GEMM and its fold, and fused Winograd."""
 
+import dataclasses
+
 import numpy as np
 import pytest
+import torch
 
 import graphconv as gcv
 from graphconv.accuracy import SAFETY_FACTOR
@@ -19,6 +22,7 @@ from tests.harness import (
     run_poisoned,
     to_torch,
 )
+from tests.hopper_graphs import ALGORITHMS, GRAPHS
 
 pytestmark = pytest.mark.gpu
 
@@ -317,3 +321,36 @@ def test_tensor_maps_follow_the_arrays(algorithm):
     results = [plan.run({"x": x})["y"] for x in on_gpu]
     for x, y in zip(arrays, results, strict=True):
         assert_matches_reference(graph, {"y": y.cpu().numpy()}, {"x": x}, 1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.parametrize("case", GRAPHS)
+def test_within_graphs(case, algorithm):
+    graph, inputs = GRAPHS[case]()
+    plan = gcv.plan(graph, device="cuda", algorithm=algorithm, gemm="graphconv")
+    assert_matches_reference(graph, run_poisoned(plan, inputs, "cuda"), inputs, 1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.parametrize("processors", [3])
+def test_very_few_multiprocessors(monkeypatch, processors, algorithm):
+    few = dataclasses.replace(find_gpu(0), processors=processors)
+    monkeypatch.setattr(gcv.plans, "resolve_device", lambda *_: few)
+    assert_as_predicted(DENSE["odd sizes"], "fp16", algorithm=algorithm, gemm="graphconv")
+
+
+@both_kernels
+def test_tensors_past_2_to_the_31_elements(algorithm):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of free memory")
+    generator = torch.Generator("cuda").manual_seed(0)
+    draw = {"device": "cuda", "dtype": torch.float16, "generator": generator}
+    x, w = torch.randn(1, 5900, 5900, 64, **draw).permute(0, 3, 1, 2), torch.randn(64, 64, 3, 3, **draw) / 24
+    y = gcv.conv(x, w, padding=1, algorithm=algorithm)
+    # The first rows, those where the offset passes 2^31, and the last.
+    for top in (0, 2**31 // (5900 * 64) - 4, 5892):
+        strip = x[:, :, top : top + 8].cpu().double()
+        expected = torch.nn.functional.conv2d(strip, w.cpu().double(), padding=(0, 1))
+        assert (y[:, :, top + 1 : top + 7].cpu() - expected).norm() <= 1e-3 * expected.norm()
+    del x, y
+    torch.cuda.empty_cache()

@@ -19,7 +19,7 @@ from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.data_gradient import as_forward, in_direction_of
-from graphconv.solvers.gemm_operands import OperandForm, prepare_operand
+from graphconv.solvers.gemm_operands import OperandForm, packed_spec, prepare_operand
 from graphconv.solvers.hopper_tiles import TiledVariant, fused_grids, fused_tiles
 from graphconv.solvers.split_reduction import split_writer
 from graphconv.tensors import TensorSpec
@@ -143,7 +143,10 @@ class FusedWinogradSolver(Solver):
         forward = as_forward(problem)
         if forward.x.size == 0:
             return "has no tiles in an empty batch"
-        largest = max(forward.x.size // forward.x.shape[1], forward.y.size // CHUNK, problem.w.size)
+        points = (tensor.size // tensor.shape[1] for tensor in (forward.x, forward.y))
+        # Four times as many chunks of x can be packed.
+        chunks = packed_spec(forward.x, forward.groups, OperandForm.FP16).size // CHUNK // 4
+        largest = max(*points, chunks, forward.y.size // CHUNK, problem.w.size)
         if max(largest, *(abs(pad) for pads in forward.padding for pad in pads)) > INDEX_LIMIT // 4:
             return f"counts its points and blocks up to {INDEX_LIMIT // 4:,}: split the input"
         if not fused_grids(forward):

@@ -67,7 +67,7 @@ class ImplicitGemmVariant(Variant):
         terms = min(GemmShape.of(self.problem).terms, MOST_TERMS_PER_SPLIT)
         # What the tensor cores add up at a time; split operands take three additions a term.
         run = self.config.stages_per_promotion * STAGE_TERMS or terms
-        additions, run = (3 * run // 2, run // 2) if self.form is OperandForm.SPLIT else (run, run)
+        additions, run = (3 * run // 2, max(run // 2, 1)) if self.form is OperandForm.SPLIT else (run, run)
         roundings = [SPLIT_ERROR] if self.form is OperandForm.SPLIT else []
         if self.form is OperandForm.FP16 and self.problem.sources[0].dtype is DType.FLOAT32:
             roundings = [ROUNDING_ERROR[DType.FLOAT16]] * 2

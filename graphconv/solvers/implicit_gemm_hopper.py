@@ -11,6 +11,7 @@ from graphconv.nodes.base import Step
 from graphconv.nodes.hopper_config import MOST_STAGE_TERMS, GemmTile, not_hopper
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm, gather_of, stack_shape
+from graphconv.nodes.launches import INDEX_LIMIT
 from graphconv.nodes.operand_pack import CHUNK
 from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers.base import Site, Variant
@@ -99,5 +100,10 @@ def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
         forms += (OperandForm.TF32,)
     for form in forms:
         variant = HopperVariant(forward, device, form)
-        if line_lengths(variant.shape.tap_bytes, ends_in_zeros=variant.ends_in_zeros):
+        shape = variant.shape
+        # The copy engine's coordinates have 32 bits.
+        longest = max(
+            max(shape.gemms, shape.taps) * shape.halves * shape.tap_terms, shape.gemms * shape.columns
+        )
+        if longest <= INDEX_LIMIT and line_lengths(shape.tap_bytes, ends_in_zeros=variant.ends_in_zeros):
             yield in_direction_of(problem, device, variant)
