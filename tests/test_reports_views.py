@@ -1,15 +1,19 @@
 import base64
+import importlib
 import itertools
 import json
+import pkgutil
 import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import graphconv as gcv
-from graphconv import reports
+from graphconv import nodes, reports
+from graphconv.nodes.base import Node
 from graphconv.reports.pictures.lanes import assign_lanes
 from graphconv.reports.pictures.legends import kind_colours
 from tests import test_reports_samples as samples
@@ -219,3 +223,20 @@ def test_a_buffer_too_narrow_for_its_name_shows_the_end_of_it():
     g.output("y", x)
     html = gcv.plan(g, device="h100", algorithm="winograd_4x4_fp32")._repr_mimebundle_()["text/html"]
     assert labels(pictures(html)["The workspace: steps across, offsets up"]).count("V") == 8
+
+
+def test_every_kind_of_node_has_a_colour_of_its_own_and_a_line_in_the_docs():
+    modules = (
+        importlib.import_module(f"graphconv.nodes.{module.name}")
+        for module in pkgutil.iter_modules(nodes.__path__)
+    )
+    classes = (value for module in modules for value in vars(module).values() if isinstance(value, type))
+    kinds = {node.kind for node in classes if issubclass(node, Node) and hasattr(node, "kind")}
+    assert {"fused_winograd", "pointer_table", "resample"} <= kinds
+    page = (Path(__file__).parents[1] / "docs" / "profiles.md").read_text("utf-8")
+    assert {kind for kind in kinds if f"`{kind}`" not in page} == set()
+    colours = kind_colours(sorted(kinds))
+    assert colours == {kind: kind_colours([kind])[kind] for kind in kinds}
+    # Only a norm's two nodes share one, and each node of the CPU's with its twin on a GPU.
+    twins = {"coefficients", "filter_blocks", "boxed_gemm", "boxed_dot", "part_totals"}
+    assert len(set(colours.values())) == len(kinds - twins)

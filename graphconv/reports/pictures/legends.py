@@ -11,13 +11,20 @@ HEAT = "#f0562e"
 NEUTRAL = "#8b949e"
 
 _KIND_COLOURS = {
-    "conv": "#3b8fe0",
+    **dict.fromkeys(
+        ("conv", "conv_transpose", "conv_backward_data", "conv_backward_weights", "linear"), "#3b8fe0"
+    ),
     "input_transform": "#3b8fe0",
     "gemm": "#e8912d",
     "output_transform": "#22a884",
+    "output_input_transform": "#1f6f8b",
+    "fused_winograd": "#d9544f",
     "filter_transform": "#9b7be0",
     "elementwise": "#d667a8",
     "range_scan": "#b5a820",
+    "pack_repair": "#8fc7e8",
+    "transpose": "#a8448f",
+    "pointer_table": "#e3c565",
     "resample": "#5f9ea0",
     **dict.fromkeys(("moments", "coefficients"), "#c9825f"),
     # Each pair does one job, on a GPU and on the CPU.
