@@ -1,6 +1,7 @@
 """The planner: limits on memory, the verifier, and the choice of variants. No GPU is needed."""
 
 import itertools
+import random
 import re
 from dataclasses import replace
 
@@ -9,10 +10,15 @@ import numpy as np
 import pytest
 
 import graphconv as gcv
-from graphconv.devices import PRESETS
+from graphconv.devices import PRESETS, describe_cpu
+from graphconv.dtypes import DType
 from graphconv.errors import DeviceError, LimitError, ScheduleError
+from graphconv.planning.estimates import offers
 from graphconv.planning.verifier import verify
+from graphconv.solvers.variant_names import known_patterns
+from graphconv.tensors import TensorSpec
 from tests.harness import assert_matches_reference, normal, residual_tower, run_poisoned
+from tests.test_hopper_launches import in_each_direction, random_problems
 
 TARGETS = {"cpu": {"device": "cpu", "threads": 3}, "h100": {"device": "h100"}}
 both_targets = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -297,6 +303,12 @@ def test_algorithm_patterns(algorithm, allowed):
     [
         ({"algorithm": "winogard"}, ValueError, "'winogard' is unknown.*winograd"),
         ({"algorithm": ["winograd", "-winogard"]}, ValueError, "'-winogard' is unknown"),
+        ({"algorithm": "-winograd_4x4_fp61"}, ValueError, "unknown: did you mean '-winograd_4x4_fp16'"),
+        ({"algorithm": ["direct", "implicit_gem"]}, ValueError, "did you mean 'implicit_gemm'"),
+        ({"algorithm": "-winograd_44"}, ValueError, "did you mean '-winograd_4x4'"),
+        ({"algorithm": "-direct_wgmma"}, ValueError, "'-direct_wgmma' is unknown"),
+        ({"algorithm": "-auto"}, ValueError, "'-auto' is unknown: use 'auto'"),
+        ({"algorithm": "implicit_gemm_im2col"}, ValueError, "selects none.*such as implicit_gemm_"),
         ({"algorithm": "winograd_4"}, ValueError, "conv 'stem'.*selects none"),
         ({"algorithm": ["winograd", "-winograd"]}, ValueError, "selects none"),
         ({"algorithm": []}, ValueError, "empty list"),
@@ -381,3 +393,37 @@ def test_a_tensor_past_the_kernels_limits_is_a_memory_error():
     graph.output("y", graph.conv(x, w, padding=2_000_000))
     with pytest.raises(MemoryError, match="TiB is too large: use a smaller batch"):
         gcv.plan(graph, device="h100")
+
+
+@pytest.mark.parametrize(
+    "absent", ["winograd_4", "winograd_1x4x4_split_folded", "winograd_fused_merged", "direct_fp32_sliding"]
+)
+@pytest.mark.parametrize("target", ["cpu", "h100"])
+def test_a_variant_that_this_layer_lacks_may_be_excluded_or_listed(target, absent):
+    def variant(algorithm):
+        return chosen(gcv.plan(one_conv(), device=target, algorithm=algorithm))[0].variant
+
+    assert variant(f"-{absent}") == variant("auto")
+    assert variant([absent, "implicit_gemm"]) == variant("implicit_gemm")
+
+
+def test_every_name_that_is_offered_is_known():
+    rng, names = random.Random(0), set()
+    for _ in range(12):
+        for problem, target in itertools.product(random_problems(rng), (PRESETS["h100"], describe_cpu(2))):
+            names |= {offer.name for offer in offers(problem, target)}
+    for dtype, groups in itertools.product((DType.INT8, DType.FLOAT16), (1, 8, 64)):
+        shapes = (8, 64, 30, 30), (64, 64 // groups, 3, 5)
+        for last in (True, False):
+            x, w = (TensorSpec.activations(shape, dtype, channels_last=last) for shape in shapes)
+            for problem in in_each_direction(x, w, groups=groups):
+                names |= {offer.name for offer in offers(problem, PRESETS["h100"])}
+    assert {name.rpartition("_")[2] for name in names} >= {"folded", "pieces", "sliding", "repacked", "wgmma"}
+    assert names <= known_patterns()
+
+
+def test_a_refusal_names_the_solver_that_was_asked_for_alone():
+    graph = gcv.Graph()
+    graph.output("y", graph.conv(graph.input("x", (1, 32, 9, 9)), graph.input("w", (32, 32, 3, 3)), stride=2))
+    with pytest.raises(ValueError, match=r"apply: winograd_fused needs stride 1, not \(2, 2\)\. Use"):
+        gcv.plan(graph, device="h100", algorithm="winograd_fused")

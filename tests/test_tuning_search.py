@@ -121,6 +121,14 @@ def test_a_clock_that_changes_does_not_unseat_the_cost_models_choice(script):
     tuned = plan.tune()
     assert min(row.measured_seconds or 1 for row in tuned.explain()[1:]) < 0.97 * guess.seconds
     assert tuned._schedule.choices[0].estimate == guess
+    won, *lost = (row for row in tuned.explain() if row.measured_seconds)
+    for row in lost:
+        assert row.reason.endswith("but not a clear lead") == (row.measured_seconds < won.measured_seconds)
+
+
+def test_a_winner_without_a_rival_says_so(script):
+    reasons = [plan_of(tuning_store=False).tune(trials=trials).explain()[0].reason for trials in (1, 2)]
+    assert reasons == ["tuned: no other was tried", "tuned: none was clearly faster"]
 
 
 def test_a_short_search_does_not_lose_what_a_long_one_stored(script):

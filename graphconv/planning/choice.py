@@ -1,5 +1,6 @@
 """Choosing a variant for each convolution, and recording why the others lost."""
 
+import difflib
 import functools
 import itertools
 import math
@@ -19,6 +20,7 @@ from graphconv.planning.tuned import TunedChoice, VariantId, problem_key
 from graphconv.sizes import format_bytes
 from graphconv.solvers import SOLVERS
 from graphconv.solvers.base import Variant
+from graphconv.solvers.variant_names import known_patterns, likely_meant
 
 # From this size on, a problem that no solver takes is a matter of memory.
 _HUGE_BYTES = 32 << 30
@@ -227,15 +229,21 @@ def _options(request: Request, keeps_filters: bool) -> tuple[Estimate, ...]:
 
 
 def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
-    """A misspelt solver is an error even where the rest of the list would do."""
+    """A misspelt name is an error even where the rest of the list would do."""
     solvers = {solver.name for solver in SOLVERS}
-    leading_parts = {name.split("_")[0] for name in solvers}
     for pattern in request.algorithm:
-        if pattern != "auto" and pattern.removeprefix("-").split("_")[0] not in leading_parts:
-            raise InvalidValueError(
-                f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: use 'auto', or a name that "
-                f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
-            )
+        name = pattern.removeprefix("-")
+        if pattern == "auto" or name in solvers:
+            continue
+        is_offered = name != "auto" and any(algorithms.matches(name, offer.name) for offer in request.offers)
+        if is_offered or name in known_patterns():
+            continue
+        meant = likely_meant(name)
+        hint = "" if meant is None else f"did you mean {pattern.removesuffix(name) + meant!r}? Else "
+        raise InvalidValueError(
+            f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: {hint}use 'auto', or a name that "
+            f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
+        )
 
 
 def _why_nothing_fits(request: Request) -> str:
@@ -247,19 +255,19 @@ def _why_nothing_fits(request: Request) -> str:
         return "no solver applies: " + "; ".join(f"{offer.name} {offer.refusal}" for offer in request.offers)
     selected = [name for name in errors if algorithms.selects(request.algorithm, name)]
     fitting = [name for name in errors if SAFETY_FACTOR * errors[name] <= request.tolerance]
+    named = set(map(_solver_of, request.algorithm))
     refusals = [
-        f"{offer.name} {offer.refusal}"
-        for offer in request.offers
-        if offer.refusal and any(algorithms.matches(offer.name, pattern) for pattern in request.algorithm)
+        f"{offer.name} {offer.refusal}" for offer in request.offers if offer.refusal and offer.name in named
     ]
     if refusals and not selected:
         return (
             f"algorithm={list(request.algorithm)} does not apply: {'; '.join(refusals)}. Use algorithm='auto'"
         )
     if not selected:
+        (nearest,) = difflib.get_close_matches(request.algorithm[0], fitting or errors, n=1, cutoff=0)
         return (
             f"algorithm={list(request.algorithm)} selects none of the variants for this problem: "
-            f"use 'auto', or a name such as {next(iter(errors))}; plan.explain() lists them all"
+            f"use 'auto', or a name such as {nearest}; plan.explain() lists them all"
         )
     best = min(selected, key=errors.__getitem__)
     alternative = f", or algorithm={min(fitting, key=errors.__getitem__)!r}" if fitting else ""
@@ -267,6 +275,13 @@ def _why_nothing_fits(request: Request) -> str:
         f"no variant allowed keeps tolerance={request.tolerance:g}: the most accurate, {best}, has a "
         f"predicted error of {errors[best]:.2g}. "
         f"Use tolerance={_rounded_up(SAFETY_FACTOR * errors[best])}{alternative}"
+    )
+
+
+def _solver_of(pattern: str) -> str | None:
+    """One solver's name may lead another's, so the longest counts."""
+    return max(
+        (solver.name for solver in SOLVERS if algorithms.matches(solver.name, pattern)), key=len, default=None
     )
 
 

@@ -77,8 +77,10 @@ def _why_it_won(choice: Choice) -> str:
     request, option, tuned = choice.request, choice.estimate, choice.tuned
     if tuned is None:
         notes = ["the fastest that fits"]
+    elif tuned.is_from_store:
+        notes = ["from the tuning store"]
     else:
-        notes = ["from the tuning store" if tuned.is_from_store else "tuned: none was clearly faster"]
+        notes = ["tuned: none was clearly faster" if tuned.trials[1:] else "tuned: no other was tried"]
     if request.tuned is not None and tuned is None:
         notes.append(f"the tuned choice, {request.tuned.variant.name}, no longer exists or fits")
     if request.gemm is not None and not request.forces_engine:
@@ -94,7 +96,8 @@ def _why_it_lost_its_trial(choice: Choice, trial: Trial) -> str:
     assert choice.tuned is not None
     if trial.fault or trial.seconds is None:
         return str(trial.fault)
-    return f"measured: {trial.seconds / choice.tuned.seconds:.2f} times the time"
+    ratio = trial.seconds / choice.tuned.seconds
+    return f"measured: {ratio:.2f} times the time" + (", but not a clear lead" if ratio < 1 else "")
 
 
 def _why_it_lost(choice: Choice, option: Estimate) -> str:

@@ -11,7 +11,7 @@ from graphconv.winograd.tiling import Tiling
 # Larger transforms lose too many digits, and larger tiles do not fit in a GPU thread's registers.
 LARGEST_TRANSFORM = 8
 _MOST_POSITIONS = 64
-_TILE_SIZES = range(2, 7)
+TILE_SIZES = range(2, 7)
 
 # A filter of four would be a third zeros in pieces, and its own transforms are accurate enough.
 _PIECE_TAPS = 3
@@ -28,7 +28,7 @@ def candidate_tilings(problem: ConvProblem) -> list[Tiling]:
 
 
 def _whole(filter_shape: Shape) -> Iterator[tuple[Shape, Shape]]:
-    for tile in itertools.product(*(_TILE_SIZES if taps > 1 else [1] for taps in filter_shape)):
+    for tile in itertools.product(*(TILE_SIZES if taps > 1 else [1] for taps in filter_shape)):
         yield tile, filter_shape
 
 
@@ -40,7 +40,7 @@ def _cut(filter_shape: Shape) -> Iterator[tuple[Shape, Shape]]:
     axes = [axis for axis, taps in enumerate(filter_shape) if taps > 1]
     narrow = [_PIECE_TAPS if taps >= _LEAST_TAPS_TO_CUT else taps for taps in filter_shape]
     choices = [axes[first:] for first in range(len(axes))] + [axes[:1]]
-    for widths, transformed, size in itertools.product((filter_shape, narrow), choices, _TILE_SIZES):
+    for widths, transformed, size in itertools.product((filter_shape, narrow), choices, TILE_SIZES):
         piece = tuple(taps if axis in transformed else 1 for axis, taps in enumerate(widths))
         yield tuple(size if taps > 1 else 1 for taps in piece), piece
 

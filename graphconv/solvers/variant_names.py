@@ -1,0 +1,33 @@
+"""Every name that a variant can have on any problem and device, to tell a misspelling from a mismatch."""
+
+import difflib
+import functools
+import itertools
+
+from graphconv.winograd.candidates import TILE_SIZES
+from graphconv.winograd.domains import Domain
+
+_SIDES = [str(size) for size in (1, *TILE_SIZES)]
+_TILES = ["x".join(sides) for rank in (1, 2, 3) for sides in itertools.product(_SIDES, repeat=rank)]
+
+# The choices for each part of a name. An empty one leaves the part out.
+_FAMILIES = (
+    (["winograd"], _TILES, list(Domain), ["", "pieces"], ["", "folded"]),
+    (["winograd_fused"], ["", "merged"], ["fp16", "bf16"]),
+    (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
+    (["implicit_gemm"], ["int8_mma", "tf32_wgmma", "im2col", "col2im"]),
+    (["direct"], ["fp32", "int32"], ["", "repacked", "sliding"]),
+    (["direct"], ["channels", "groups"]),
+)
+
+
+@functools.cache
+def known_patterns() -> frozenset[str]:
+    """The names, and their leading parts."""
+    names = ("_".join(filter(None, parts)) for family in _FAMILIES for parts in itertools.product(*family))
+    return frozenset(part for name in names for part in itertools.accumulate(name.split("_"), "{}_{}".format))
+
+
+def likely_meant(pattern: str) -> str | None:
+    # No longer name is near any other, and comparing takes quadratic time.
+    return next(iter(difflib.get_close_matches(pattern[:64], known_patterns(), n=1)), None)
