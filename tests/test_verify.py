@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+import graphconv as gcv
 from graphconv import cli, reference
 from graphconv.dtypes import DType
 from graphconv.graph import snapshot
@@ -17,6 +18,7 @@ from graphconv.verification import torch_reference
 from graphconv.verification.bench import HostBench
 from graphconv.verification.cases import Case, Verifier
 from graphconv.verification.torch_bench import TorchBench
+from tests import test_reports_samples as samples
 from tests.harness import seeded, to_torch
 
 PLAIN = {"name": "plain", "x": [2, 16, 12, 12], "w": [16, 16, 3, 3], "padding": 1}
@@ -85,6 +87,21 @@ def test_a_solver_that_does_not_apply_is_skipped_but_something_must_run(verify):
 )
 def test_wrong_flags_are_usage_errors(verify, flags):
     assert flags.split()[1].lower() in verify([PLAIN], flags, code=2).lower()
+
+
+def test_a_misspelt_variant_is_not_merely_skipped(verify):
+    assert "winograd_4x4_fp16" in verify([PLAIN], "--algorithm auto,winograd_4x4_fp61", code=2)
+
+
+def test_each_solver_runs_on_its_own_though_one_name_leads_another():
+    h100, graph = resolve_device("h100", None, "test"), samples.one_convolution()
+    verifier = Verifier(h100, HostBench(), ("winograd", "winograd_fused"))
+
+    def variant(algorithm):
+        return gcv.plan(graph, device="h100", algorithm=algorithm).explain()[0].variant
+
+    assert variant("winograd") == variant(verifier.patterns("winograd_fused")) == "winograd_fused_fp16"
+    assert "fused" not in variant(verifier.patterns("winograd"))
 
 
 def spoil_results(monkeypatch, spoil):

@@ -19,6 +19,7 @@ from graphconv.reports.wording import format_error, visible
 from graphconv.runtime.discovery import resolve_device
 from graphconv.sizes import parse_bytes
 from graphconv.solvers import SOLVERS
+from graphconv.solvers.variant_names import known_patterns, likely_meant
 from graphconv.verification.cases import CLASSES, Case, Outcome, Verifier, bench_for, cases_of
 
 SUMMARY = "run convolutions on seeded data, and check each result against a float64 reference"
@@ -200,8 +201,9 @@ def _some_of(known: Sequence[str]) -> Callable[[str], Sequence[str]]:
 
 def _algorithms(text: str) -> tuple[str, ...]:
     for word in (words := _words(text)):
-        if word not in AUTO and not any(f"{word}_".startswith(f"{solver}_") for solver in _SOLVERS):
-            raise argparse.ArgumentTypeError(f"{word!r} is unknown: {suggestion(word, (*AUTO, *_SOLVERS))}")
+        if word not in AUTO and word not in known_patterns():
+            near = dict.fromkeys(filter(None, (*AUTO, *_SOLVERS, likely_meant(word))))
+            raise argparse.ArgumentTypeError(f"{word!r} is unknown: {suggestion(word, tuple(near))}")
     return words
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from graphconv.accuracy import FEW_RESULTS
+from graphconv.algorithms import Patterns
 from graphconv.devices import Device
 from graphconv.dtypes import DEFAULT_TOLERANCE, DType
 from graphconv.engines import Engine
@@ -128,6 +129,11 @@ class Verifier:
         self.bench.release()
         return outcomes
 
+    def patterns(self, algorithm: str) -> Patterns:
+        """Less what has a run of its own, or the fused kernel could stand in for staged Winograd."""
+        narrower = (other for other in self.algorithms if other.startswith(f"{algorithm}_"))
+        return algorithm, *(f"-{other}" for other in narrower)
+
     def _outcome(
         self, case: Case, graph: Graph, name: str, algorithm: str, first_draw: list[_Draw]
     ) -> Outcome:
@@ -136,7 +142,9 @@ class Verifier:
         (conv,), (output,) = program.operations, program.outputs
         assert isinstance(conv, Convolution)
         outcome = Outcome(case.record.name, case.direction.value, name, algorithm, "failed", tolerance)
-        options = PlanOptions((algorithm,), tolerance or None, self.workspace_limit, gemm=self.gemm)
+        options = PlanOptions(
+            self.patterns(algorithm), tolerance or None, self.workspace_limit, gemm=self.gemm
+        )
         request = Request.of(conv, self.device, options, constant_filter=False, budget=None)
         if refusal := request.refusal:
             return replace(outcome, status="failed" if algorithm == "auto" else "skipped", reason=refusal)
