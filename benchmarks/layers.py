@@ -111,6 +111,13 @@ def main() -> int:
     parser.add_argument(
         "--set", nargs="+", required=True, choices=sorted({str(layer.set) for layer in layers})
     )
+    parser.add_argument(
+        "--layer",
+        nargs="+",
+        choices=[layer.name for layer in layers],
+        metavar="NAME",
+        help="only these of the sets' layers",
+    )
     parser.add_argument("--class", nargs="+", default=["fp32"], choices=CLASSES, dest="classes")
     parser.add_argument(
         "--direction", nargs="+", default=[Direction.FORWARD], type=Direction, choices=list(Direction)
@@ -126,6 +133,10 @@ def main() -> int:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows here too")
     options = parser.parse_args()
+
+    layers = [layer for layer in layers if not options.layer or layer.name in options.layer]
+    if empty := set(options.set) - {layer.set for layer in layers}:
+        parser.error(f"--layer names none of the set {empty.pop()}")
 
     results = {}
     try:

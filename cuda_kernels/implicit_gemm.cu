@@ -13,7 +13,7 @@ class Loader {
     const int half_offset = copied_chunk() / STAGE_CHUNKS * args.left.chunks;
 #pragma unroll
     for (int pass = 0; pass < LEFT_PASSES; ++pass) {
-      // Rows and columns past the end repeat the last, and are never stored.
+      // Rows past the end repeat the last, and are never stored.
       const Point point(min(place.first_row + pass * LINES_PER_PASS + copied_line(), args.points - 1), geometry.points);
       row_offsets_[pass] = point.sample * args.left.outer + place.group * args.left.group + half_offset;
 #pragma unroll
@@ -24,8 +24,11 @@ class Loader {
     }
 #pragma unroll
     for (int pass = 0; pass < RIGHT_PASSES; ++pass) {
-      const unsigned column = min(place.first_column + pass * LINES_PER_PASS + copied_line(), args.columns - 1);
-      column_offsets_[pass] = (place.group * args.columns + column) * args.right.outer + half_offset;
+      // Columns past the end are not read: repeating the last would have every block queue for its cache lines.
+      const unsigned column = place.first_column + pass * LINES_PER_PASS + copied_line();
+      has_column_[pass] = column < args.columns;
+      column_offsets_[pass] =
+          (place.group * args.columns + min(column, args.columns - 1)) * args.right.outer + half_offset;
     }
 
     unsigned rest = place.split * args.stages_per_split * STAGE_CHUNKS + copied_chunk() % STAGE_CHUNKS;
@@ -62,7 +65,7 @@ class Loader {
     for (int pass = 0; pass < RIGHT_PASSES; ++pass)
       if (BLOCK_COLUMNS >= LINES_PER_PASS || copied_line() < BLOCK_COLUMNS)
         copy_async<false>(target + LEFT_BYTES + pass * LINES_PER_PASS * LINE_BYTES,
-                          args_.right.data + (column_offsets_[pass] + right_offset), in_sum);
+                          args_.right.data + (column_offsets_[pass] + right_offset), in_sum & has_column_[pass]);
     advance();
   }
 
@@ -81,6 +84,7 @@ class Loader {
   const Phase& phase_;
   unsigned row_offsets_[LEFT_PASSES], column_offsets_[RIGHT_PASSES], chunk_;
   int corners_[LEFT_PASSES][3], tap_[3];
+  bool has_column_[RIGHT_PASSES];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)

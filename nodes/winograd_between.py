@@ -10,9 +10,8 @@ from graphconv.nodes.winograd_input import InputArguments, WinogradInput
 from graphconv.nodes.winograd_output import OutputArguments, WinogradOutput
 from graphconv.sizes import ceil_div, round_up
 
-MOST_WARPS = 8
-# Which leaves a thread 128 registers.
-_RESIDENT_BLOCKS = 2
+# By a thread's channels: the most warps of a block, and the blocks that must then fit in the registers.
+_SIZES = {1: (12, 2), 2: (12, 2), 4: (16, 1)}
 
 
 class _Arguments(ctypes.Structure):
@@ -64,9 +63,23 @@ class WinogradBetween(Node):
         )
 
     @property
+    def _lanes(self) -> int:
+        return max(self.output.lanes, self.input.lanes)
+
+    @property
+    def _items(self) -> int:
+        """A block's tiles, times its runs of a warp's channels."""
+        tiles = max(self.output.extent, self.input.extent) // self.output.tiling.batch
+        return tiles * self.block_channels // (WARP * self._lanes)
+
+    @property
+    def turns(self) -> int:
+        """How many items a warp takes, one after another."""
+        return ceil_div(self._items, _SIZES[self._lanes][0])
+
+    @property
     def block_channels(self) -> int:
-        run = WARP * max(self.output.lanes, self.input.lanes)
-        return round_up(ceil_div(self.input.columns, self.most_cluster), run)
+        return round_up(ceil_div(self.input.columns, self.most_cluster), WARP * self._lanes)
 
     @property
     def cluster(self) -> int:
@@ -99,21 +112,16 @@ class WinogradBetween(Node):
             "RANK": len(self.output.tiling.axes),
             "CLUSTER": self.cluster,
             "WRITES_Y": self.writes_y,
-            "THREAD_LIMIT": MOST_WARPS * WARP,
-            "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
+            "THREAD_LIMIT": _SIZES[self._lanes][0] * WARP,
+            "RESIDENT_BLOCKS": _SIZES[self._lanes][1],
         }
-        items = (
-            max(arguments.output_tiles, arguments.input_tiles)
-            * self.block_channels
-            // (WARP * self.output.lanes)
-        )
         return kernel_launch(
             "winograd_between",
             constants,
             arguments,
             {path: buffer for path, buffer in pointers.items() if path not in unused},
             blocks=samples * self.cluster,
-            block=(WARP * ceil_div(items, ceil_div(items, MOST_WARPS)), 1),
+            block=(WARP * ceil_div(self._items, self.turns), 1),
             declarations="\n".join(
                 f"namespace {name} {{\n{launch.kernel.constants}\n}}" for name, launch in launches.items()
             ),

@@ -81,7 +81,7 @@ CASES = {
     ),
     "small image": ((5, 24, 7, 7), lambda net: tower(net, 44), [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "small image, in clusters": ((3, 328, 4, 8), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
-    "small image, many tiles": ((70, 16, 14, 14), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
+    "small image, many tiles": ((270, 16, 14, 14), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "large image": (LARGE, lambda net: net.layer(net.layer(net.x)), [IN, "gemm", OUT] * 2),
 }
 

@@ -9,14 +9,18 @@ from graphconv.nodes.hopper_batched_gemm import HopperBatchedGemm
 from graphconv.nodes.hopper_config import FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper_gemm import StackShape
 from graphconv.nodes.hopper_implicit_gemm import HopperImplicitGemm
+from graphconv.nodes.hopper_launch import Destination
 from graphconv.nodes.hopper_weight_gradient import HopperWeightGradient
+from graphconv.nodes.operand_pack import CHUNK
 from graphconv.nodes.winograd_fused import FusedWinograd, cluster_tiles
 from graphconv.problems import ConvProblem
-from graphconv.sizes import ceil_div
+from graphconv.sizes import ceil_div, round_up
 
 # Cycles are those of the device's sustained rate, which the clock outruns between its stalls.
 _PRODUCTS_PER_CYCLE = 2048
 _STORE_CYCLES_PER_BYTE = 0.025
+# Stores narrower than this many bytes take as long as ones of it.
+_NARROWEST_STORE = 16
 
 
 class _Costs(NamedTuple):
@@ -31,13 +35,16 @@ class _Costs(NamedTuple):
 
 _GEMM = _Costs(product=0.76, stage=53, tile=0, start=1100, cluster_start=2600, idleness=0.69)
 _COPY_CYCLES_PER_BYTE = 0.019
-# Shorter lines are copied no faster, and ones that end in zeros more slowly.
-_SHORTEST_LINE_BYTES, _SHORTEST_RAGGED_LINE_BYTES = 70, 128
+_SHORTEST_LINE_BYTES = 70  # shorter ones are copied no faster
+# A line costs this many bytes more where it ends in zeros, and where it starts in the middle of a sector.
+_RAGGED_BYTES, _MISALIGNED_BYTES = 50, 90
+_SECTOR_BYTES = 32
 _PROMOTION_CYCLES_PER_SUM = 0.0057
 
 _FUSED = _Costs(product=0.68, stage=102, tile=1160, start=3600, cluster_start=420, idleness=0.82)
 # To load one term of one row of all the tiles, and again where those loads meet in the banks.
 _LOAD_CYCLES, _CONFLICT_CYCLES = 1.8, 0.35
+_FUSED_COPY_FACTOR = 1.2
 
 
 HopperNode = HopperBatchedGemm | HopperImplicitGemm | HopperWeightGradient | FusedWinograd
@@ -45,9 +52,9 @@ HopperNode = HopperBatchedGemm | HopperImplicitGemm | HopperWeightGradient | Fus
 
 def node_seconds(node: HopperNode, units: int, device: Device) -> float:
     if isinstance(node, FusedWinograd):
-        on_chip = fused_seconds(node.problem, node.grid, node.tile, device)
+        on_chip = fused_seconds(node.problem, node.grid, node.tile, _stored_bytes(node.destination), device)
     elif isinstance(node, HopperImplicitGemm):
-        on_chip = gemm_seconds(node.stack.shape, node.tile, node.problem.y.dtype.itemsize, device)
+        on_chip = gemm_seconds(node.stack.shape, node.tile, _stored_bytes(node.stack.destination), device)
     elif isinstance(node, HopperWeightGradient):
         on_chip = gemm_seconds(node.shape, node.tile, node.writer.result.spec.dtype.itemsize, device)
     else:
@@ -55,19 +62,20 @@ def node_seconds(node: HopperNode, units: int, device: Device) -> float:
     return overlapped(on_chip, node.bytes_moved * units / node.extent / device.bandwidth)
 
 
-def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: int, device: Device) -> float:
+def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
     sums = tile.block_rows * tile.block_columns
     products = sums * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
     lines = shape.halves * (tile.block_rows + tile.block_columns / tile.cluster)
-    shortest = _SHORTEST_RAGGED_LINE_BYTES if shape.tap_bytes < tile.line_bytes else _SHORTEST_LINE_BYTES
-    copies = lines * max(tile.line_bytes, shortest) * _COPY_CYCLES_PER_BYTE
+    copies = lines * _line_cycles(shape.tap_bytes, tile)
     promotion = (shape.halves - 1) * sums * _PROMOTION_CYCLES_PER_SUM
     stage = overlapped(products * _GEMM.product, copies) + promotion + _GEMM.stage
     cycles = shape.stage_count(tile) * stage + sums * result_bytes * _STORE_CYCLES_PER_BYTE
     return _seconds(_GEMM, shape.tiles(tile), cycles, tile, device)
 
 
-def fused_seconds(problem: ConvProblem, grid: FusedGrid, tile: FusedTile, device: Device) -> float:
+def fused_seconds(
+    problem: ConvProblem, grid: FusedGrid, tile: FusedTile, result_bytes: float, device: Device
+) -> float:
     planes, _, width = upright(problem.filter_shape, 1)
     stages = tile.passes * planes * width * ceil_div(problem.group_in_channels, tile.stage_terms)
     products = tile.stage_bytes // 2 * tile.TILES / _PRODUCTS_PER_CYCLE
@@ -77,9 +85,22 @@ def fused_seconds(problem: ConvProblem, grid: FusedGrid, tile: FusedTile, device
         * (4 if tile.passes == 1 else 3)
         * (_LOAD_CYCLES + grid.conflicted_share * _CONFLICT_CYCLES)
     )
-    store = TILE_OUTPUTS * tile.TILES * tile.block_columns * problem.y.dtype.itemsize * _STORE_CYCLES_PER_BYTE
-    cycles = stages * (products * _FUSED.product + loads + _FUSED.stage) + store
+    store = TILE_OUTPUTS * tile.TILES * tile.block_columns * result_bytes * _STORE_CYCLES_PER_BYTE
+    lines = tile.stage_bytes / tile.line_bytes / tile.cluster + grid.patch_lines / width
+    copies = lines * _line_cycles(2 * round_up(problem.group_in_channels, CHUNK), tile) * _FUSED_COPY_FACTOR
+    cycles = stages * max(products * _FUSED.product + loads + _FUSED.stage, copies) + store
     return _seconds(_FUSED, cluster_tiles(problem, grid, tile), cycles, tile, device)
+
+
+def _stored_bytes(destination: Destination) -> float:
+    """What one result costs to store, as so many bytes of wide stores."""
+    return max(destination.writer.result.spec.dtype.itemsize, _NARROWEST_STORE / max(destination.lanes, 2))
+
+
+def _line_cycles(tap_bytes: int, tile: Tile) -> float:
+    ragged_share = (tap_bytes % tile.line_bytes > 0) / ceil_div(tap_bytes, tile.line_bytes)
+    extra = ragged_share * _RAGGED_BYTES + (tap_bytes % _SECTOR_BYTES > 0) * _MISALIGNED_BYTES
+    return (max(tile.line_bytes, _SHORTEST_LINE_BYTES) + extra) * _COPY_CYCLES_PER_BYTE
 
 
 def overlapped(first: float, second: float) -> float:

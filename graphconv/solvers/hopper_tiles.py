@@ -108,5 +108,7 @@ def fused_tiles(problem: ConvProblem, tap_terms: int, device: Device) -> list[Fu
     )
     return sorted(
         (tile for tile in tiles if tile.is_valid),
-        key=lambda tile: hopper_cost.fused_seconds(problem, grids[tile.block_width], tile, device),
+        key=lambda tile: hopper_cost.fused_seconds(
+            problem, grids[tile.block_width], tile, problem.y.dtype.itemsize, device
+        ),
     )

@@ -1,14 +1,16 @@
 """On a small image, one kernel does a layer's output transform and the next layer's input transform."""
 
 import math
+from dataclasses import replace
 
-from graphconv.nodes.winograd_between import MOST_WARPS, WinogradBetween
+from graphconv.nodes.winograd_between import WinogradBetween
 from graphconv.nodes.winograd_input import Prologue, WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.planning.node_fusion.flow import Flow, is_same_tensor
 from graphconv.planning.savings import MOST_SMALL_IMAGE_POINTS
 
 _MOST_CLUSTER = 8
+_STREAMS = True
 _FIRST_WITH_CLUSTERS = (9, 0)
 
 
@@ -22,16 +24,13 @@ def join_transforms(flow: Flow) -> None:
             continue
         between = WinogradBetween(
             operation=producer.operation,
-            output=producer,
+            output=replace(producer, streams=_STREAMS),
             input=transform,
             writes_y=not flow.serves_only(transform.x, transform),
             most_cluster=_MOST_CLUSTER if device.compute_capability >= _FIRST_WITH_CLUSTERS else 1,
         )
-        samples = producer.tiling.batch
-        # With few blocks, each warp would take several tiles in turn where two kernels take all at once.
-        is_parallel = (
-            2 * samples * between.cluster >= device.processors or producer.extent <= samples * MOST_WARPS
-        )
+        # Unless there are blocks to spare, tiles taken in turns lose to two kernels that take all at once.
+        is_parallel = between.turns == 1 or producer.tiling.batch * between.cluster >= 2 * device.processors
         if is_parallel and 2 * between.image_bytes <= device.shared_memory_bytes:
             flow.remove(transform)
             flow.exchange(producer, between)
