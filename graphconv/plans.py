@@ -193,6 +193,11 @@ def plan(
     return plan_graph(graph, target, options)
 
 
+def started(plan: Plan) -> tuple[Schedule, Executor]:
+    """For a front end that checks its own arrays."""
+    return plan._schedule, plan._start()
+
+
 def parse_seconds(seconds: object, what: str) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise InvalidTypeError(f"{what} must be a number, not {seconds!r}")

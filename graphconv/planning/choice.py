@@ -11,7 +11,7 @@ from graphconv import algorithms
 from graphconv.accuracy import SAFETY_FACTOR
 from graphconv.devices import Device
 from graphconv.engines import Engine
-from graphconv.errors import InvalidValueError, LimitError
+from graphconv.errors import InvalidValueError, LimitError, UnknownAlgorithmError
 from graphconv.operations import Convolution
 from graphconv.planning.estimates import Estimate, Offer, Task, estimate, estimate_at, offers
 from graphconv.planning.options import PlanOptions
@@ -240,7 +240,7 @@ def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
             continue
         meant = likely_meant(name)
         hint = "" if meant is None else f"did you mean {pattern.removesuffix(name) + meant!r}? Else "
-        raise InvalidValueError(
+        raise UnknownAlgorithmError(
             f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: {hint}use 'auto', or a name that "
             f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
         )

@@ -82,6 +82,16 @@ class CudaExecutor(Executor):
                 results[name] = leader.kind.from_numpy(results[name], leader.array)
         return results
 
+    def run_in_place(self, stream: int, addresses: list[int], workspace: int) -> None:
+        """For a front end whose inputs and outputs lie as planned, and whose workspace is this stream's."""
+        with self._gpu.lock, self._gpu:
+            recording = self._recording_in(workspace, addresses)
+            if is_capturing(stream):
+                with beside_captures():
+                    recording.add_to_capture(stream, addresses)
+            else:
+                recording.replay(stream, addresses)
+
     def time(self, arguments: Arguments, repeats: int) -> Timings:
         stream = self._current_stream(arguments.leader)
         with self._gpu.lock, self._gpu, Staging(self._resources, stream, capturing=False) as staging:

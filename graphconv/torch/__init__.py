@@ -1,0 +1,38 @@
+"""graphconv inside PyTorch: convolution functions with autograd, and `convert` for whole models.
+
+The back end of `torch.compile(model, backend="graphconv")` is found through an entry point.
+"""
+
+import importlib.util
+
+from graphconv.errors import MissingExtraError
+
+if importlib.util.find_spec("torch") is None:
+    raise MissingExtraError(
+        "graphconv.torch needs PyTorch: install graphconv's torch extra "
+        '(pip install ".[torch]" in its checkout)'
+    )
+
+from graphconv.torch.caches import clear_caches, plans
+from graphconv.torch.converting import convert, explain
+from graphconv.torch.functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+
+__all__ = [
+    "clear_caches",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convert",
+    "explain",
+    "plans",
+]

@@ -1,0 +1,72 @@
+"""The back end of `torch.compile(model, backend="graphconv")`, for inference."""
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphconv.errors import InvalidValueError
+from graphconv.sizes import truth_value
+from graphconv.torch.options import parse_options
+from graphconv.torch.partitioning import find_runs, is_convolution
+from graphconv.torch.subgraphs import Subgraph
+from graphconv.torch.translation import example_of
+
+_DEFAULTS = {"algorithm": "auto", "tolerance": None, "workspace_limit": None, "cache_weights": False}
+_QUERIES = (getattr, operator.getitem, "size", "stride", "numel", torch._C._are_functorch_transforms_active)
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Each run of supported nodes becomes one call of a plan, and PyTorch runs the other nodes eagerly."""
+    what = 'torch.compile(backend="graphconv")'
+    if mode is not None:
+        raise InvalidValueError(f"{what}: mode={mode!r} is for PyTorch's own back end: leave it out")
+    given: dict[str, Any] = _DEFAULTS | dict(options or {})
+    if unknown := given.keys() - _DEFAULTS.keys():
+        raise InvalidValueError(f"{what}: option {min(unknown)!r} is unknown: use {', '.join(_DEFAULTS)}")
+    cache_weights = truth_value(given.pop("cache_weights"), f"{what}: cache_weights")
+    parsed = parse_options(what, **given)
+    if any(is_convolution(node) and example_of(node).requires_grad for node in module.graph.nodes):
+        warnings.warn(
+            f"{what} is for inference, and leaves to PyTorch what needs gradients: "
+            "call the model under torch.no_grad(), or train it with graphconv.torch.convert",
+            stacklevel=1,
+        )
+
+    _drop_unused_queries(module.graph)
+    subgraphs = {
+        nodes[-1]: Subgraph(nodes, parsed, cache_weights) for nodes in find_runs(module.graph, parsed)
+    }
+    return fx.GraphModule(module, _with_calls(module.graph, subgraphs))
+
+
+def _drop_unused_queries(graph: fx.Graph) -> None:
+    """Dynamo has used their answers and left the questions, which would cut runs short."""
+    for node in reversed(graph.nodes):
+        if node.op.startswith("call_") and node.target in _QUERIES and not node.users:
+            graph.erase_node(node)
+
+
+def _with_calls(original: fx.Graph, subgraphs: Mapping[fx.Node, Subgraph]) -> fx.Graph:
+    """A copy of the graph, in which each subgraph is called where its last node stood."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    taken = {node for subgraph in subgraphs.values() for node in subgraph.nodes}
+    for node in original.nodes:
+        if subgraph := subgraphs.get(node):
+            sources = tuple(copies[source] for source in subgraph.sources)
+            call = graph.call_function(subgraph.run, sources)
+            for result, index in subgraph.results.items():
+                copies[result] = graph.call_function(operator.getitem, (call, index))
+        elif node not in taken:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph

@@ -1,0 +1,133 @@
+"""Running a model on its example inputs without changing it, and replaying the calls of its layers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from graphconv.errors import InvalidTypeError
+
+
+class Example:
+    """A model with its arguments. A call is a training step without the update, if the model is training."""
+
+    def __init__(self, model: nn.Module, inputs: object) -> None:
+        if not isinstance(inputs, Tensor | tuple | list | Mapping):
+            raise InvalidTypeError(
+                f"convert: example_inputs is a {type(inputs).__name__}: give a tensor, a tuple of the "
+                "model's arguments, or a dict of its keywords"
+            )
+        self._model = model
+        self._keywords = inputs if isinstance(inputs, Mapping) else {}
+        self._arguments = [inputs] if isinstance(inputs, Tensor) else [] if self._keywords else list(inputs)
+        self.trains = model.training and torch.is_grad_enabled()
+        self.devices = list({tensor.device for tensor in (*model.parameters(), *_tensors_in(inputs))})
+
+    def forward(self) -> Any:
+        # A model may write to its inputs.
+        arguments = [_copied(argument) for argument in self._arguments]
+        keywords = {name: _copied(argument) for name, argument in self._keywords.items()}
+        with torch.set_grad_enabled(self.trains):
+            return self._model(*arguments, **keywords)
+
+    def __call__(self) -> None:
+        _differentiate(list(_tensors_in(self.forward())), list(self._model.parameters()))
+
+    @contextlib.contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Running statistics and random numbers go on as if the model had not run."""
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in self._model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        gpus = [device for device in self.devices if device.type == "cuda"]
+        try:
+            with torch.random.fork_rng(gpus, device_type="cuda"):
+                yield
+        finally:
+            for module, name, buffer, saved in buffers:
+                buffer.data = buffer.data.copy_(saved) if buffer.shape == saved.shape else saved
+                module._buffers[name] = buffer
+
+    def layer_calls(self, layers: Sequence[nn.Module]) -> dict[nn.Module, list["LayerCall"]]:
+        calls: dict[nn.Module, list[LayerCall]] = {layer: [] for layer in layers}
+
+        def note(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            calls[layer].append(LayerCall.of(*arguments, **keywords))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+            self.forward()
+        return calls
+
+
+class LayerCall(NamedTuple):
+    """What a layer was given, without the data, which for a whole model may not fit."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    records_gradients: bool
+    autocast: torch.dtype | None
+    output_size: tuple[int, ...] | None
+
+    @classmethod
+    def of(cls, input: Tensor, output_size: Sequence[int] | None = None) -> "LayerCall":
+        kind = input.device.type
+        casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return cls(
+            tuple(input.shape), input.stride(), input.dtype, input.device, input.requires_grad,
+            torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if casts else None,
+            None if output_size is None else tuple(output_size),
+        )  # fmt: skip
+
+    def replay(self, layer: nn.Module) -> Callable[[], None]:
+        """The same call on random data, with its gradients, and without the layer's hooks."""
+        span = 1 + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.strides, strict=True))
+        input = torch.randn(span, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides)
+        input.requires_grad_(self.requires_grad)
+        arguments = (input,) if self.output_size is None else (input, self.output_size)
+
+        def call() -> None:
+            with torch.set_grad_enabled(self.records_gradients):
+                _differentiate([layer.forward(*arguments)], [input, *parameters])
+
+        parameters = list(layer.parameters())
+        return call
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
+
+
+def _differentiate(results: list[Tensor], sources: list[Tensor]) -> None:
+    """No `.grad` is written. Each result stands in for its own gradient, which has its memory format."""
+    results = [result for result in results if result.requires_grad]
+    sources = [source for source in sources if source.requires_grad]
+    if results and sources:
+        gradients = [result.detach() for result in results]
+        torch.autograd.grad(results, sources, gradients, allow_unused=True)
+
+
+def _copied(argument: object) -> object:
+    if not isinstance(argument, Tensor):
+        return argument
+    return argument.detach().requires_grad_(argument.requires_grad).clone()
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for entry in value:
+            yield from _tensors_in(entry)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

@@ -1,0 +1,254 @@
+"""Three `torch.library` operators, each of whose gradients is another of the three.
+
+All take (first, second, bias, extent, stride, padding, dilation, groups, algorithm, tolerance, limit):
+
+| Operator              | first | second | extent           |
+| conv                  | input | weight | nothing          |
+| conv_transpose        | input | weight | output_padding   |
+| conv_backward_weights | input | dy     | the filter's size |
+
+`padding` is flat: before and after, for each axis in turn.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphconv.graph import Graph
+from graphconv.operations import Value
+from graphconv.torch.caches import runners_holding, shared_runners
+from graphconv.torch.options import float32_tolerance
+from graphconv.torch.runners import Runner
+from graphconv.torch.tensors import (
+    common_device,
+    is_channels_last,
+    memory_format,
+    result_is_channels_last,
+    signature,
+)
+
+CONV, CONV_TRANSPOSE, CONV_BACKWARD_WEIGHTS = "conv", "conv_transpose", "conv_backward_weights"
+
+_SCHEMA = (
+    "(Tensor first, Tensor second, Tensor? bias, SymInt[] extent, int[] stride, SymInt[] padding, "
+    "int[] dilation, int groups, str algorithm, float? tolerance, int? workspace_limit) -> Tensor"
+)
+# Inductor's own CUDA graphs allow no allocation to outlive their warm-up, as a stream's workspace does.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+
+
+class Settings(NamedTuple):
+    """An operator's arguments after its tensors."""
+
+    extent: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    algorithm: str
+    tolerance: float | None
+    workspace_limit: int | None
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> "Settings":
+        """From the dispatcher, which hands over lists."""
+        extent, stride, padding, dilation, *rest = arguments
+        return cls(tuple(extent), tuple(stride), tuple(padding), tuple(dilation), *rest)
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(self.padding[::2], self.padding[1::2], strict=True))
+
+
+def apply(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    """The dispatcher costs as much as a run, so a call that nothing records goes around it."""
+    if is_unobserved(first, second, bias):
+        return _compute(kind, first, second, bias, settings)
+    result: Tensor = getattr(torch.ops.graphconv, kind).default(first, second, bias, *settings)
+    return result
+
+
+def is_unobserved(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
+    """Whether neither autograd nor a tracer, a mode or a subclass needs to see the call."""
+    return not (
+        torch.compiler.is_compiling()
+        or (
+            torch.is_grad_enabled()
+            and (first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        or type(first) not in _PLAIN_TYPES
+        or type(second) not in _PLAIN_TYPES
+        or type(bias) not in _PLAIN_TYPES
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def apply_with_cached_weights(
+    kind: str, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> Tensor:
+    """For an unobserved call. The weight is converted to the input's type, as autocast would have it."""
+    weights = [weight] if bias is None else [weight, bias]
+    key = kind, settings, float32_tolerance(input.device), *map(signature, (input, *weights))
+
+    def make() -> Runner:
+        return _make_runner(kind, input, weight, bias, settings, holds_weights=True)
+
+    return runners_holding(weights, kind).get(key, make)([input])[0]
+
+
+def add_to_graph(
+    graph: Graph,
+    kind: str,
+    operands: Sequence[Value],
+    settings: Settings,
+    device: torch.device,
+    name: str | None = None,
+) -> Value:
+    first, second, *_ = operands
+    keywords: dict[str, Any] = {}
+    if kind == CONV_TRANSPOSE:
+        keywords["output_padding"] = settings.extent
+    elif kind == CONV_BACKWARD_WEIGHTS:
+        keywords["weight_shape"] = (second.shape[1], first.shape[1] // settings.groups, *settings.extent)
+    tolerance = settings.tolerance or (float32_tolerance(device) if first.dtype == "float32" else None)
+    result: Value = getattr(graph, kind)(
+        *operands, stride=settings.stride, padding=settings.pairs, dilation=settings.dilation,
+        groups=settings.groups, algorithm=settings.algorithm.split(","), tolerance=tolerance, name=name,
+        **keywords,
+    )  # fmt: skip
+    return result
+
+
+def _compute(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    tensors = (first, second) if bias is None else (first, second, bias)
+    key = kind, settings, float32_tolerance(first.device), *map(signature, tensors)
+    return shared_runners.get(key, lambda: _make_runner(kind, first, second, bias, settings))(tensors)[0]
+
+
+def _make_runner(
+    kind: str,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    settings: Settings,
+    *,
+    holds_weights: bool = False,
+) -> Runner:
+    device = common_device([first, second] if bias is None else [first, second, bias], kind)
+    graph = Graph()
+
+    def declare(name: str, tensor: Tensor, dtype: torch.dtype) -> Value:
+        if holds_weights:
+            return graph.constant(name, tensor.detach().to(dtype))
+        return graph.input(name, tensor.shape, tensor.dtype, channels_last=is_channels_last(tensor))
+
+    operands = [
+        graph.input("input", first.shape, first.dtype, channels_last=result_is_channels_last(first, second)),
+        declare("dy" if kind == CONV_BACKWARD_WEIGHTS else "weight", second, first.dtype),
+        *([] if bias is None else [declare("bias", bias, bias.dtype)]),
+    ]
+    graph.output("result", add_to_graph(graph, kind, operands, settings, device))
+    return Runner(graph, device, settings.workspace_limit, kind)
+
+
+def _kernel(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    return _compute(kind, first, second, bias, Settings.of(arguments))
+
+
+def _empty_result(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    settings = Settings.of(arguments)
+    if kind == CONV_BACKWARD_WEIGHTS:
+        shape = [second.shape[1], first.shape[1] // settings.groups, *settings.extent]
+    else:
+        axes = list(
+            zip(first.shape[2:], _overhangs(second.shape[2:], settings), settings.stride, strict=True)
+        )
+        if kind == CONV:
+            space = [(size - overhang) // step + 1 for size, overhang, step in axes]
+            shape = [first.shape[0], second.shape[0], *space]
+        else:
+            space = [(size - 1) * step + overhang for size, overhang, step in axes]
+            space = [size + extra for size, extra in zip(space, settings.extent, strict=True)]
+            shape = [first.shape[0], second.shape[1] * settings.groups, *space]
+    order = memory_format(first.ndim, result_is_channels_last(first, second))
+    return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=order)
+
+
+def _overhangs(filter_shape: Sequence[int], settings: Settings) -> list[int]:
+    """How much of the unpadded input the first window takes, on each axis."""
+    axes = zip(filter_shape, settings.dilation, settings.pairs, strict=True)
+    return [(taps - 1) * step + 1 - before - after for taps, step, (before, after) in axes]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    first, second, bias, *arguments = inputs
+    # Each operand serves only the other's gradient.
+    ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
+    ctx.shapes, ctx.settings = (first.shape, second.shape), Settings.of(arguments)
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.order = memory_format(first.ndim, result_is_channels_last(first, second))
+
+
+def _gradients(kind: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (first, second), (first_shape, second_shape) = ctx.saved_tensors, ctx.shapes
+    settings, needs = ctx.settings, ctx.needs_input_grad
+    grad = grad.contiguous(memory_format=ctx.order)  # once, for both of its readers
+    of_first = of_second = of_bias = None
+    if needs[2]:
+        of_bias = grad.sum([0, *range(2, grad.ndim)], dtype=ctx.bias_dtype)
+    if kind == CONV:
+        if needs[0]:
+            of_first = _data_gradient(grad, second, first_shape, settings)
+        if needs[1]:
+            of_second = _weight_gradient(first, grad, second_shape, settings)
+    elif kind == CONV_TRANSPOSE:
+        grad, settings = _within_the_last_window(grad, settings)
+        if needs[0]:
+            of_first = _forward(grad, second, settings)
+        if needs[1]:
+            of_second = _weight_gradient(grad, first, second_shape, settings)
+    else:
+        if needs[0]:
+            of_first = _data_gradient(second, grad, first_shape, settings)
+        if needs[1]:
+            of_second = _forward(first, grad, settings)
+    return of_first, of_second, of_bias, *[None] * len(settings)
+
+
+def _forward(x: Tensor, w: Tensor, settings: Settings) -> Tensor:
+    return apply(CONV, x, w, None, settings._replace(extent=()))
+
+
+def _data_gradient(dy: Tensor, w: Tensor, x_shape: Sequence[int], settings: Settings) -> Tensor:
+    axes = zip(x_shape[2:], dy.shape[2:], _overhangs(w.shape[2:], settings), settings.stride, strict=True)
+    unread = tuple(size - (windows - 1) * step - overhang for size, windows, overhang, step in axes)
+    return apply(CONV_TRANSPOSE, dy, w, None, settings._replace(extent=unread))
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Settings) -> Tensor:
+    return apply(CONV_BACKWARD_WEIGHTS, x, dy, None, settings._replace(extent=tuple(w_shape[2:])))
+
+
+def _within_the_last_window(grad: Tensor, settings: Settings) -> tuple[Tensor, Settings]:
+    """Output padding of a whole stride would make room for one more window than the input has positions."""
+    padding = list(settings.padding)
+    for axis, (extra, step) in enumerate(zip(settings.extent, settings.stride, strict=True)):
+        if extra >= step:
+            after = padding[2 * axis + 1] - extra
+            grad = grad.narrow(2 + axis, 0, grad.shape[2 + axis] + min(after, 0))
+            padding[2 * axis + 1] = max(after, 0)
+    return grad, settings._replace(padding=tuple(padding))
+
+
+for _kind in (CONV, CONV_TRANSPOSE, CONV_BACKWARD_WEIGHTS):
+    _name = f"graphconv::{_kind}"
+    torch.library.define(_name, _SCHEMA, tags=_TAGS)
+    torch.library.register_kernel(_name, None, functools.partial(_kernel, _kind))
+    torch.library.register_fake(_name, functools.partial(_empty_result, _kind))
+    torch.library.register_autograd(_name, functools.partial(_gradients, _kind), setup_context=_save)

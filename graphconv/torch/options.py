@@ -1,0 +1,37 @@
+"""The options that the functions, `convert` and the back end share, in types that an operator can take."""
+
+from typing import NamedTuple
+
+import torch
+
+from graphconv.accuracy import parse_tolerance
+from graphconv.algorithms import parse_algorithm
+from graphconv.sizes import parse_bytes
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+DEVICE_TYPES = ("cpu", "cuda")
+
+_TF32_TOLERANCE = 1e-3
+
+# What torch.backends.cudnn.conv.fp32_precision calls, at a tenth of the cost.
+_fp32_precision = torch._C._get_fp32_precision_getter
+
+
+class Options(NamedTuple):
+    algorithm: str = "auto"  # patterns, joined by commas
+    tolerance: float | None = None
+    workspace_limit: int | None = None
+
+
+def parse_options(what: str, algorithm: object, tolerance: object, workspace_limit: object) -> Options:
+    return Options(
+        "auto" if algorithm == "auto" else ",".join(parse_algorithm(algorithm, what)),
+        parse_tolerance(tolerance, what),
+        None if workspace_limit is None else parse_bytes(workspace_limit, f"{what}: workspace_limit"),
+    )
+
+
+def float32_tolerance(device: torch.device) -> float | None:
+    """The tf32 class where PyTorch's own convolutions may round float32 operands, and else the default."""
+    library = "cuda" if device.type == "cuda" else "mkldnn"
+    return _TF32_TOLERANCE if _fp32_precision(library, "conv") in ("tf32", "bf16") else None

@@ -1,0 +1,131 @@
+"""Finding the runs of a Dynamo graph's nodes that can each be one plan.
+
+A run computes nothing that PyTorch can see until it ends, and then all at once. So it goes on past one of
+PyTorch's nodes only if that node can neither need it nor change what it reads.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+
+from graphconv.errors import GraphConvError
+from graphconv.torch.converters import CONVERTERS, CONVOLUTIONS
+from graphconv.torch.options import DEVICE_TYPES, FLOAT_TYPES, Options
+from graphconv.torch.translation import Translation, UnsupportedError, example_of, shares_memory
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_PLAIN_TENSORS = (FakeTensor, torch.nn.Parameter, Tensor)
+
+
+class _Hints(dict[fx.Node, Any]):
+    """What each node held in the call that Dynamo traced. Asking sets no guard on a symbolic size."""
+
+    def __missing__(self, node: fx.Node) -> Any:
+        if (example := example_of(node)) is None:
+            raise UnsupportedError(f"nothing is known of {node.name}")
+        return hinted(example)
+
+
+class _Run:
+    def __init__(self, first: fx.Node, options: Options) -> None:
+        self.nodes: list[fx.Node] = []
+        self._read: set[fx.Node] = set()
+        self._trial = Translation(_Hints(), example_of(first).device, options)
+
+    def takes(self, node: fx.Node) -> bool:
+        try:
+            self._trial.add(node, CONVERTERS[node.target])
+        except GraphConvError:
+            return False
+        self.nodes.append(node)
+        self._read.update(source for source in node.all_input_nodes if source not in self._trial.owners)
+        return True
+
+    def can_follow(self, node: fx.Node) -> bool:
+        sources = node.all_input_nodes
+        if any(source in self._trial.owners for source in sources):
+            return False
+        if node.op in ("placeholder", "get_attr") or isinstance(example_of(node), _NUMBERS):
+            return True
+        # A node with no tensor for a result is there for its effect, such as entering autocast.
+        return _holds_tensors(example_of(node)) and not any(
+            shares_memory(source, read) for source in sources for read in self._read
+        )
+
+
+def find_runs(graph: fx.Graph, options: Options) -> list[list[fx.Node]]:
+    """Each has a convolution, and may be computed where its last node stands."""
+    wanted = _around_convolutions([node for node in graph.nodes if _is_candidate(node)])
+    return [nodes for nodes in _runs(graph, wanted, options) if any(map(is_convolution, nodes))]
+
+
+def is_convolution(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in CONVOLUTIONS
+
+
+def _runs(graph: fx.Graph, wanted: set[fx.Node], options: Options) -> Iterator[list[fx.Node]]:
+    run = None
+    for node in graph.nodes:
+        if node in wanted:
+            if run is not None and run.takes(node):
+                continue
+            # What one run cannot do, such as change a value's type, the gap between two may.
+            if (fresh := _Run(node, options)).takes(node):
+                if run is not None:
+                    yield run.nodes
+                run = fresh
+                continue
+        if run is not None and not run.can_follow(node):
+            yield run.nodes
+            run = None
+
+
+def _is_candidate(node: fx.Node) -> bool:
+    if node.op not in ("call_function", "call_method") or node.target not in CONVERTERS:
+        return False
+    result = example_of(node)
+    operands = [example for example in map(example_of, node.all_input_nodes) if isinstance(example, Tensor)]
+    return all(map(_is_plain, [result, *operands])) and not result.requires_grad
+
+
+def _is_plain(tensor: object) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in _PLAIN_TENSORS
+        and tensor.dtype in FLOAT_TYPES
+        and tensor.device.type in DEVICE_TYPES
+        and tensor.layout == torch.strided
+    )
+
+
+def _around_convolutions(candidates: Sequence[fx.Node]) -> set[fx.Node]:
+    """Those joined to a convolution by other candidates. The rest would only cut runs short."""
+    links: nx.Graph[fx.Node] = nx.Graph()
+    links.add_nodes_from(candidates)
+    links.add_edges_from((node, user) for node in candidates for user in node.users if user in links)
+    groups = nx.connected_components(links)
+    return {node for group in groups if any(map(is_convolution, group)) for node in group}
+
+
+def _holds_tensors(example: object) -> bool:
+    if isinstance(example, tuple | list):
+        return bool(example) and all(map(_holds_tensors, example))
+    return isinstance(example, Tensor)
+
+
+def hinted(example: Any) -> Any:
+    """With the numbers of the traced call for its symbols."""
+    if isinstance(example, Tensor):
+        shape, strides = hinted(example.shape), hinted(example.stride())
+        return torch.empty_strided(shape, strides, dtype=example.dtype, device="meta")
+    if isinstance(example, tuple | list):
+        return tuple(map(hinted, example))
+    if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if example.node.hint is None:
+            raise UnsupportedError("a size depends on the data")
+        return example.node.hint
+    return example

@@ -1,0 +1,94 @@
+"""A run of a Dynamo graph's nodes, computed by one plan for each set of shapes that it meets."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from graphconv.torch.caches import can_be_cached, runners_holding, shared_runners
+from graphconv.torch.converters import CONVERTERS
+from graphconv.torch.options import Options, float32_tolerance
+from graphconv.torch.partitioning import hinted
+from graphconv.torch.runners import Runner
+from graphconv.torch.tensors import signature
+from graphconv.torch.translation import Translation, example_of, owners_of
+
+_NORMS_WITH_STATISTICS = (F.batch_norm, F.instance_norm)
+
+
+class Subgraph:
+    def __init__(self, nodes: Sequence[fx.Node], options: Options, cache_weights: bool) -> None:
+        self.nodes, self._options = nodes, options
+        owners = owners_of(nodes)
+        reads = (source for node in nodes for source in node.all_input_nodes)
+        self.sources = list(dict.fromkeys(source for source in reads if source not in owners))
+        seen = [node for node in nodes if any(user not in owners for user in node.users)]
+        self._outputs = list(dict.fromkeys(owners[node] for node in seen))
+        # The nodes that PyTorch reads, and which of a call's results each is.
+        self.results = {node: self._outputs.index(owners[node]) for node in seen}
+        self._forms = [(example_of(node).dtype, _axis_order(node)) for node in self._outputs]
+        self._device = example_of(nodes[0]).device
+        self._weights = [source for source in self.sources if cache_weights and _is_a_weight(source)]
+
+    def run(self, *arguments: Any) -> list[Tensor]:
+        """The results from the values of `sources`."""
+        if not self._outputs:
+            return []
+        given = dict(zip(self.sources, arguments, strict=True))
+        constants = [node for node in self._weights if can_be_cached(given[node])]
+        cache = runners_holding([given[node] for node in constants], self) if constants else shared_runners
+        key = self, float32_tolerance(self._device), *map(_key, arguments)
+        runner = cache.get(key, lambda: self._make_runner(given, constants))
+        assert isinstance(runner, _SubgraphRunner)
+        results = runner([_as_type(given[node], dtype) for node, dtype in runner.inputs])
+        return [_in_form(result, *form) for result, form in zip(results, self._forms, strict=True)]
+
+    def _make_runner(self, given: dict[fx.Node, Any], constants: Sequence[fx.Node]) -> Runner:
+        translation = Translation(given, self._device, self._options, set(constants))
+        for node in self.nodes:
+            translation.add(node, CONVERTERS[node.target])
+        for node in self._outputs:
+            translation.graph.output(node.name, translation.value(node))
+        return _SubgraphRunner(translation)
+
+
+class _SubgraphRunner(Runner):
+    def __init__(self, translation: Translation) -> None:
+        super().__init__(
+            translation.graph, translation.device, translation.options.workspace_limit, "torch.compile"
+        )
+        self.inputs = translation.inputs
+
+
+def _is_a_weight(node: fx.Node) -> bool:
+    """A parameter, or a norm's running statistics."""
+    if node.op not in ("placeholder", "get_attr"):
+        return False
+    return isinstance(example_of(node), torch.nn.Parameter) or all(
+        user.target in _NORMS_WITH_STATISTICS and node in user.args[1:3] for user in node.users
+    )
+
+
+def _key(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return signature(argument)
+    return tuple(argument) if isinstance(argument, list) else argument
+
+
+def _axis_order(node: fx.Node) -> list[int]:
+    """From the slowest in memory to the fastest, as PyTorch would have laid the result out."""
+    strides = hinted(example_of(node).stride())
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _in_form(result: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
+    """The nodes after it were traced for this type and order: a `view` would fail on another."""
+    if result.dtype == dtype and result.permute(order).is_contiguous():
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=dtype, device=result.device).copy_(result)

@@ -1,0 +1,136 @@
+"""The state of turning some nodes of a Dynamo graph into a graphconv Graph."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from graphconv.dtypes import dtype_name
+from graphconv.errors import InvalidValueError
+from graphconv.graph import Graph
+from graphconv.operations import Value
+from graphconv.torch.options import Options
+from graphconv.torch.tensors import is_channels_last
+
+# Takes a Translation, and then the arguments of the PyTorch function that it stands for.
+Converter = Callable[..., Value]
+
+
+class UnsupportedError(InvalidValueError):
+    """This use of a function is for PyTorch to compute."""
+
+
+class Translation:
+    """A graph under construction. `outside` has the tensor or number of each node that it does not compute.
+
+    `constants` are the nodes whose data it takes. Those of `inputs` are its inputs, each in the type given.
+    """
+
+    def __init__(
+        self,
+        outside: Mapping[fx.Node, Any],
+        device: torch.device,
+        options: Options,
+        constants: Collection[fx.Node] = (),
+    ) -> None:
+        self.graph, self.device, self.options = Graph(), device, options
+        self.inputs: list[tuple[fx.Node, torch.dtype]] = []
+        self.name = ""  # of the node being translated
+        self.dtype = torch.float32  # PyTorch's type for its result
+        self._outside, self._constants = outside, constants
+        self._declared: dict[tuple[fx.Node, torch.dtype], Value] = {}
+        # Nodes that return the same tensor have the same owner, whose value a write in place replaces.
+        self.owners: dict[fx.Node, fx.Node] = {}
+        self._values: dict[fx.Node, Value] = {}
+
+    def add(self, node: fx.Node, converter: Converter) -> Value:
+        """Raises a GraphConvError if it cannot, and the values so far are still good."""
+        self.name, self.dtype = node.name, example_of(node).dtype
+        aliased = _returned_operand(node)
+        if aliased is not None and aliased not in self.owners:
+            raise UnsupportedError("it returns or changes a tensor of PyTorch's")
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._resolved)
+        try:
+            inspect.signature(converter).bind(self, *arguments, **keywords)
+        except TypeError as error:
+            raise UnsupportedError(str(error)) from None
+        value = converter(self, *arguments, **keywords)
+        self.owners[node] = node if aliased is None else self.owners[aliased]
+        self._values[self.owners[node]] = value
+        return value
+
+    def value(self, operand: object, dtype: torch.dtype | None = None) -> Value:
+        """Only what comes from outside can change its type, on the way in."""
+        if not isinstance(operand, fx.Node):
+            raise UnsupportedError(f"{operand!r} is not a tensor")
+        if operand in self.owners:
+            value = self._values[self.owners[operand]]
+            if dtype is not None and value.dtype != dtype_name(dtype):
+                raise UnsupportedError(f"{operand.name} would have to become {dtype}")
+            return value
+        tensor = self._outside[operand]
+        if example_of(operand).device != self.device:
+            raise UnsupportedError(f"{operand.name} is on another device")
+        key = operand, dtype or tensor.dtype
+        if key not in self._declared:
+            self._declared[key] = self._declare(tensor, *key)
+        return self._declared[key]
+
+    def optional(self, operand: object) -> Value | None:
+        return None if operand is None else self.value(operand)
+
+    def term(self, operand: object, beside: Value) -> Value:
+        """A tensor, or a number as a constant: in its neighbour's type if that holds it exactly."""
+        if isinstance(operand, bool) or not isinstance(operand, numbers.Real):
+            return self.value(operand)
+        number = np.array(float(operand))
+        with np.errstate(over="ignore"):
+            is_exact = float(number.astype(beside.dtype.numpy)) == operand
+        return self.graph.constant(
+            f"{self.name}.number", number, dtype=beside.dtype if is_exact else "float32"
+        )
+
+    def _declare(self, tensor: Any, node: fx.Node, dtype: torch.dtype) -> Value:
+        name = node.name if dtype == tensor.dtype else f"{node.name}.{dtype_name(dtype)}"
+        if node in self._constants:
+            return self.graph.constant(name, tensor.detach().to(dtype))
+        value = self.graph.input(name, tensor.shape, dtype, channels_last=is_channels_last(tensor))
+        self.inputs.append((node, dtype))
+        return value
+
+    def _resolved(self, node: fx.Node) -> Any:
+        """Tensors stay nodes until a converter asks for them, in the type that it needs."""
+        return node if node in self.owners or isinstance(self._outside[node], Tensor) else self._outside[node]
+
+
+def example_of(node: fx.Node) -> Any:
+    """The fake tensor, or the symbolic number, that Dynamo found for the node."""
+    return node.meta.get("example_value")
+
+
+def owners_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """For each of a translation's nodes, the first that returned its tensor."""
+    owners: dict[fx.Node, fx.Node] = {}
+    for node in nodes:
+        aliased = _returned_operand(node)
+        owners[node] = node if aliased is None else owners[aliased]
+    return owners
+
+
+def _returned_operand(node: fx.Node) -> fx.Node | None:
+    """The operand that a node changes in place, or hands on as it is."""
+    return next((source for source in node.all_input_nodes if shares_memory(node, source)), None)
+
+
+def shares_memory(first: fx.Node, second: fx.Node) -> bool:
+    one, other = example_of(first), example_of(second)
+    return (
+        isinstance(one, Tensor)
+        and isinstance(other, Tensor)
+        and one.layout == other.layout == torch.strided
+        and one.untyped_storage() is other.untyped_storage()
+    )

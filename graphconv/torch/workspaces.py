@@ -1,0 +1,36 @@
+"""GPU workspaces from PyTorch's allocator: one for each stream, which every plan shares.
+
+A plan records a CUDA graph for each workspace address, and the allocator promises no address twice. So a
+stream keeps its workspace between calls, as it keeps cuBLAS's.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+_STREAMS = 8
+# A workspace that moves has every plan record again, so it grows by an eighth more than it must.
+_HEADROOM = 8
+
+
+def new_workspace(size: int, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class StreamWorkspace:
+    """Used only while its stream is current, so the allocator orders the reuse of what it gives up."""
+
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self._device = device
+        self._memory = new_workspace(0, device)
+
+    def at_least(self, size: int) -> Tensor:
+        memory = self._memory
+        if memory.numel() < size:
+            self._memory = memory = new_workspace(0, self._device)  # first, to make room
+            self._memory = memory = new_workspace(size + size // _HEADROOM, self._device)
+        return memory
+
+
+workspace_of = functools.lru_cache(_STREAMS)(StreamWorkspace)
