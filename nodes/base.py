@@ -106,6 +106,11 @@ class Node(ABC):
         return present(*self.reads, *self.writes, self.scratch)
 
     @property
+    def overwritable(self) -> tuple[Buffer, ...]:
+        """Those of `reads` that may start at the same address as its one result."""
+        return ()
+
+    @property
     @abstractmethod
     def extent(self) -> int: ...
 

@@ -79,6 +79,18 @@ class ElementwiseMap(Node):
         return present(self.y)
 
     @property
+    def overwritable(self) -> tuple[Buffer, ...]:
+        """On both devices, whoever writes an element has read all its operands, and nobody else reads them."""
+        y = self.y
+
+        def lies_under_y(operand: Buffer) -> bool:
+            is_alike = (operand.spec.shape, operand.spec.dtype) == (y.spec.shape, y.spec.dtype)
+            return is_alike and operand.offset == y.offset and y.spec.lies_like(operand.spec.strides)
+
+        elsewhere = {operand.storage for operand in self.operands if not lies_under_y(operand)}
+        return tuple(buffer for buffer in self.reads if buffer not in elsewhere)
+
+    @property
     def extent(self) -> int:
         return self.y.spec.size
 

@@ -1,24 +1,30 @@
 """The pipeline from a graph to a verified schedule, within the user's limits on memory."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from graphconv.devices import Device
 from graphconv.errors import InvalidValueError, LimitError
-from graphconv.nodes.base import ALIGNMENT
+from graphconv.nodes.base import ALIGNMENT, Buffer
 from graphconv.operations import Convolution, Program, Value
 from graphconv.planning import packing, passes
+from graphconv.planning.budgets import Budgets, tightened
 from graphconv.planning.choice import Choice, Request, choose, shrink_constants
 from graphconv.planning.dag import build_dag
 from graphconv.planning.lowering import constant_values, lower
 from graphconv.planning.lowering.homes import find_homes
 from graphconv.planning.options import PlanOptions
 from graphconv.planning.ordering import order_steps
+from graphconv.planning.reuse import find_lodgers, in_place_chains
 from graphconv.planning.savings import NO_SAVINGS, find_savings
 from graphconv.planning.schedule import Arena, Schedule, buffer_lives
+from graphconv.planning.structure import with_buffers
 from graphconv.planning.verifier import verify
 from graphconv.sizes import format_bytes, round_up
+
+_ROUNDS_PER_MARGIN = 4
 
 
 def make_schedule(program: Program, device: Device, options: PlanOptions) -> Schedule:
@@ -36,53 +42,64 @@ def schedule_operations(program: Program, device: Device, options: PlanOptions) 
 
 def _within_workspace_limit(program: Program, device: Device, options: PlanOptions) -> Schedule:
     limit = options.workspace_limit
-    fastest = _within_constant_limit(program, device, options, target=None)
+    fastest = _within_constant_limit(program, device, options, {}, lodges=False)
     if limit is None or fastest.workspace.size <= limit:
         return fastest
-    smallest = _within_constant_limit(program, device, options, target=0)
+    # Each node that touches an output costs the host time on every run, so lodging waits for a limit.
+    within = functools.partial(_within_constant_limit, program, device, options, lodges=True)
+    schedule = within({})
+    if schedule.workspace.size <= limit:
+        return schedule
+    smallest = within(dict.fromkeys(program.operations, 0))
     if smallest.workspace.size > limit:
-        raise _limit_error("workspace_limit", limit, min(smallest.workspace.size, fastest.workspace.size))
-    # Packing leaves gaps, so aim lower by more each time it overshoots.
+        least = min(option.workspace.size for option in (fastest, schedule, smallest))
+        raise _limit_error("workspace_limit", limit, least)
+    budgets: Budgets = {}
     margin = 0
     while margin < limit:
-        schedule = _within_constant_limit(program, device, options, target=limit - margin)
-        if schedule.workspace.size <= limit:
-            return schedule
-        margin = max(2 * margin, margin + schedule.workspace.size - limit, limit // 64)
+        # Slices keep a convolution's source alive for longer, which only the next schedule shows.
+        for _ in range(_ROUNDS_PER_MARGIN):
+            earlier, budgets = budgets, tightened(schedule, budgets, limit - margin)
+            if budgets == earlier:
+                break
+            schedule = within(budgets)
+            if schedule.workspace.size <= limit:
+                return schedule
+        # Packing leaves gaps, so aim lower by more each time it overshoots.
+        margin = max(2 * margin, min(schedule.workspace.size - limit, limit // 16), limit // 256, 1)
     return smallest
 
 
 def _within_constant_limit(
-    program: Program, device: Device, options: PlanOptions, target: int | None
+    program: Program, device: Device, options: PlanOptions, budgets: Budgets, *, lodges: bool
 ) -> Schedule:
-    """The fastest schedule whose convolutions each try to stay within `target` bytes of workspace."""
+    """The fastest schedule whose convolutions try to keep their budgets of workspace."""
     known = constant_values(program)
     choices, savings = [], find_savings(program, device)
-    for operation, activations in zip(program.operations, live_activations(program, known), strict=True):
+    for operation in program.operations:
         if isinstance(operation, Convolution):
-            budget = None if target is None else max(target - activations, 0)
             request = Request.of(
                 operation,
                 device,
                 options,
                 constant_filter=operation.second in known,
-                budget=budget,
+                budget=budgets.get(operation),
                 savings=savings.get(operation, NO_SAVINGS),
             )
             choices.append(choose(operation, request))
-    schedule = assemble(program, device, choices)
+    schedule = assemble(program, device, choices, lodges=lodges)
 
     limit = options.constant_limit
     while limit is not None and schedule.persistent.size > limit:
         shrunk = shrink_constants(choices, schedule.persistent.size - limit)
         if shrunk == choices:
-            last_resort = assemble(program, device, _keep_tied_weights_once(choices))
+            last_resort = assemble(program, device, _keep_tied_weights_once(choices), lodges=lodges)
             if last_resort.persistent.size > limit:
                 smallest = min(schedule.persistent.size, last_resort.persistent.size)
                 raise _limit_error("constant_limit", limit, smallest)
             return last_resort
         choices = shrunk
-        schedule = assemble(program, device, choices)
+        schedule = assemble(program, device, choices, lodges=lodges)
     return schedule
 
 
@@ -117,11 +134,13 @@ def live_activations(program: Program, known: set[Value]) -> list[int]:
     return packing.live_bytes(lifetimes, len(program.operations))
 
 
-def assemble(program: Program, device: Device, choices: Sequence[Choice]) -> Schedule:
+def assemble(program: Program, device: Device, choices: Sequence[Choice], *, lodges: bool = False) -> Schedule:
+    """If it `lodges`, activations lie in the outputs wherever they can."""
     lowered = lower(program, {choice.operation: choice for choice in choices}, device)
     setup, steps = lowered.setup, order_steps(lowered.steps, lowered.outputs.values())
     lives, setup_lives = buffer_lives(steps), buffer_lives(setup)
     external = {*lowered.inputs.values(), *lowered.outputs.values()}
+    output_lives = {buffer: lives[buffer] for buffer in lowered.outputs.values() if buffer in lives}
     kept = [buffer for buffer in lives if buffer in lowered.constants or buffer in setup_lives]
     for buffer in (*external, *kept):
         lives.pop(buffer, None)
@@ -130,19 +149,27 @@ def assemble(program: Program, device: Device, choices: Sequence[Choice]) -> Sch
     setup_lives |= {
         buffer: (0, setup_lives[buffer][1]) for buffer in lowered.constants if buffer in setup_lives
     }
+    chains, lodgers = in_place_chains(steps, lives), {}
+    if lodges:
+        lodgers = find_lodgers(steps, chains, output_lives, {value.name for value in program.values})
+    views = {guest: Buffer(guest.name, guest.spec, base=output) for guest, output in lodgers.items()}
+    lodged = {with_buffers(step, views): step for step in steps if not views.keys().isdisjoint(step.buffers)}
+    as_run = {before: after for after, before in lodged.items()}
     return Schedule(
         device=device,
         program=program,
         choices=tuple(choices),
         dag=build_dag(setup, steps),
         setup=setup,
-        steps=steps,
+        steps=tuple(as_run.get(step, step) for step in steps),
         inputs=lowered.inputs,
         outputs=lowered.outputs,
         constants=lowered.constants,
-        workspace=Arena.packed(lives),
+        workspace=Arena.packed([chain for chain in chains if lodgers.keys().isdisjoint(chain.lives)]),
         persistent=Arena.stacked(kept, len(steps)),
-        setup_scratch=Arena.packed(setup_lives),
+        setup_scratch=Arena.packed(in_place_chains(setup, setup_lives)),
+        lodgers=lodgers,
+        before_lodging=lodged,
     )
 
 

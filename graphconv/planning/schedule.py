@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from graphconv.devices import Device
 from graphconv.nodes.base import ALIGNMENT, Buffer, Node, Step
 from graphconv.operations import Constant, Program
 from graphconv.planning import packing
+from graphconv.planning.reuse import Chain
 from graphconv.tensors import Shape
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class BufferRecord:
     """A row of `plan.buffers`: `size` bytes at `offset`, alive over the steps [start, end).
 
     Strides count elements. Where each CPU thread has its own copy, the first axis counts the threads.
+    A buffer that is overwritten in place ends with the step before, and the result takes its offset.
     """
 
     name: str
@@ -43,12 +45,13 @@ class Arena:
     size: int
 
     @classmethod
-    def packed(cls, lives: Mapping[Buffer, tuple[int, int]]) -> Arena:
-        lifetimes = [packing.Lifetime(*life, buffer.size) for buffer, life in lives.items()]
+    def packed(cls, chains: Sequence[Chain]) -> Arena:
+        lifetimes = [chain.lifetime for chain in chains]
         offsets = packing.pack_lifetimes(lifetimes, ALIGNMENT)
         records = {
-            buffer: _record(buffer, offset, *lives[buffer])
-            for buffer, offset in zip(lives, offsets, strict=True)
+            buffer: _record(buffer, offset, *life)
+            for chain, offset in zip(chains, offsets, strict=True)
+            for buffer, life in chain.lives.items()
         }
         return cls(records, packing.height(lifetimes, offsets))
 
@@ -87,6 +90,13 @@ class Schedule:
     workspace: Arena
     persistent: Arena  # constants that the steps read, and what the setup leaves for them
     setup_scratch: Arena  # what the setup alone needs, freed after it
+    lodgers: Mapping[Buffer, Buffer] = field(default_factory=dict)  # each in an output not yet written
+    before_lodging: Mapping[Step, Step] = field(default_factory=dict)
+
+    @property
+    def dataflow(self) -> tuple[Step, ...]:
+        """The steps with each lodger as a buffer of its own. In `steps` it is a view of its output."""
+        return tuple(self.before_lodging.get(step, step) for step in self.steps)
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -22,8 +22,11 @@ def meaning(part: Any, made: list[Buffer]) -> object:
 
 def with_buffers(part: Any, stand_ins: Mapping[Buffer, Buffer]) -> Any:
     """The same object wherever nothing in it changes."""
-    if isinstance(part, Buffer) and part.base is None:
-        return stand_ins.get(part, part)
+    if isinstance(part, Buffer):
+        other = stand_ins.get(part.storage)  # which may be a view itself
+        if other is None or part.base is None:
+            return other or part
+        return dataclasses.replace(part, base=other.storage, offset=other.offset + part.offset)
     if isinstance(part, tuple):
         items = [with_buffers(item, stand_ins) for item in part]
         if all(new is old for new, old in zip(items, part, strict=True)):

@@ -2,7 +2,7 @@
 
 import bisect
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from graphconv.errors import ScheduleError
 from graphconv.nodes.base import ALIGNMENT, Buffer, Step
@@ -29,18 +29,40 @@ class _ArenaContents:
 
 
 class _Replay:
-    def __init__(self, arenas: Iterable[Arena], outputs: Iterable[Buffer]) -> None:
+    def __init__(
+        self, arenas: Iterable[Arena], outputs: Iterable[Buffer], lodgers: Mapping[Buffer, Buffer]
+    ) -> None:
         self.arenas = [_ArenaContents(arena) for arena in arenas]
-        self.outputs = set(outputs)
+        self.output_of = {output: output for output in outputs} | dict(lodgers)
+        self.occupants: dict[Buffer, Buffer] = {}  # of each output's memory
         self.valid: set[Buffer] = set()
 
     def write(self, buffer: Buffer) -> None:
         homes = [contents for contents in self.arenas if buffer in contents.arena.records]
-        if len(homes) + (buffer in self.outputs) != 1:
+        if len(homes) + (buffer in self.output_of) != 1:
             raise ScheduleError(f"{buffer.name} is written, and has no single place to be written to")
         if homes and buffer.size:
             self.valid.difference_update(homes[0].overwrite(buffer))
+        if output := self.output_of.get(buffer):
+            if buffer.spec.span_bytes > output.spec.nbytes:
+                raise ScheduleError(f"{buffer.name} does not fit in {output.name}")
+            # An output may be written in parts, which a replay would not miss.
+            if self.occupants.get(output) is output and buffer is not output:
+                raise ScheduleError(f"{buffer.name} is written over {output.name}")
+            self.valid.discard(self.occupants.get(output, buffer))
+            self.occupants[output] = buffer
         self.valid.add(buffer)
+
+    def address(self, buffer: Buffer) -> object:
+        for contents in self.arenas:
+            if record := contents.arena.records.get(buffer):
+                return contents, record.offset
+        return self.output_of.get(buffer, buffer)
+
+    def overwritten_in_place(self, step: Step) -> set[Buffer]:
+        (node, *others) = step.nodes
+        operands = () if others else node.overwritable
+        return {operand for operand in operands if self.address(operand) == self.address(node.writes[0])}
 
     def require(self, buffers: Iterable[Buffer], reader: str) -> None:
         for buffer in buffers:
@@ -52,28 +74,29 @@ class _Replay:
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             _check_slicing(step)
+            spent = self.overwritten_in_place(step)
             for node in step.nodes:
                 self.require(node.reads, node.name)
                 for buffer in node.buffers:
                     if buffer not in node.reads:
                         self.write(buffer)
-                self.require(node.buffers, node.name)
+                self.require((buffer for buffer in node.buffers if buffer not in spent), node.name)
             # A later slice, or another thread, needs all that this one did.
-            self.require(step.buffers, step.nodes[-1].name)
+            self.require((buffer for buffer in step.buffers if buffer not in spent), step.nodes[-1].name)
 
 
 def verify(schedule: Schedule) -> None:
     """Raise ScheduleError unless every node finds its operands intact."""
-    setup = _Replay([schedule.persistent, schedule.setup_scratch], outputs=())
+    setup = _Replay([schedule.persistent, schedule.setup_scratch], outputs=(), lodgers={})
     for buffer in schedule.constants:
         if buffer in schedule.persistent.records or buffer in schedule.setup_scratch.records:
             setup.write(buffer)
     setup.run(schedule.setup)
 
     # The persistent arena is left out, so a run that writes to it fails.
-    run = _Replay([schedule.workspace], schedule.outputs.values())
+    run = _Replay([schedule.workspace], schedule.outputs.values(), schedule.lodgers)
     run.valid = set(schedule.inputs.values()) | (setup.valid & schedule.persistent.records.keys())
-    run.run(schedule.steps)
+    run.run(schedule.dataflow)
     run.require(schedule.outputs.values(), "the caller")
     _check_dag(schedule)
 
@@ -90,7 +113,7 @@ def _check_slicing(step: Step) -> None:
 
 
 def _check_dag(schedule: Schedule) -> None:
-    nodes = [node for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
+    nodes = [node for step in (*schedule.setup, *schedule.dataflow) for node in step.nodes]
     names = [node.name for node in nodes]
     position = {name: index for index, name in enumerate(names)}
     if sorted(names) != sorted(schedule.dag):

@@ -47,7 +47,7 @@ def describe_graph(program: Program) -> GraphInfo:
 
 def describe_plan(schedule: Schedule) -> PlanInfo:
     choices = {choice.operation.name: choice for choice in schedule.choices}
-    numbered = [*((None, step) for step in schedule.setup), *enumerate(schedule.steps)]
+    numbered = [*((None, step) for step in schedule.setup), *enumerate(schedule.dataflow)]
     return PlanInfo(
         operations=tuple(
             _operation(operation, choices.get(operation.name)) for operation in schedule.program.operations
@@ -92,6 +92,7 @@ def _buffers(schedule: Schedule) -> tuple[TensorInfo, ...]:
         "input": schedule.inputs.values(),
     }
     tensors = {buffer: tensor(buffer, region) for region, buffers in regions.items() for buffer in buffers}
+    tensors |= {buffer: tensor(buffer, f"in {output.name}") for buffer, output in schedule.lodgers.items()}
     for buffer, at in schedule.workspace.records.items():
         tensors[buffer] = TensorInfo(
             at.name, at.shape, at.dtype, at.size, "workspace", at.offset, at.start, at.end

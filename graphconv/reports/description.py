@@ -30,7 +30,8 @@ class TensorInfo:
     shape: tuple[int, ...]
     dtype: str
     size: int
-    region: str  # input, output, constant, workspace, persistent or setup; in a graph also result
+    # input, output, constant, workspace, persistent, setup, or "in" and an output; in a graph also result
+    region: str
     offset: int = 0
     start: int = 0
     end: int = 0
