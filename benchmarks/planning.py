@@ -22,6 +22,7 @@ import graphconv as gcv
 from benchmarks.models import NETWORKS, export
 from graphconv.errors import LimitError
 from graphconv.planning.packing import Lifetime, peak
+from graphconv.planning.planner import predicted_seconds
 
 
 class ActivationPeak(TorchFunctionMode):
@@ -54,10 +55,6 @@ def timed_plan(graph: gcv.Graph, device: str) -> tuple[gcv.Plan, float]:
     return gcv.plan(graph, device=device, tuning_store=False), time.process_time() - start
 
 
-def predicted_seconds(plan: gcv.Plan) -> float:
-    return sum(choice.estimate.seconds for choice in plan._schedule.choices)
-
-
 def report(name: str, device: str, dtype: str) -> str:
     network = NETWORKS[name]
     model, shape = (
@@ -76,7 +73,7 @@ def report(name: str, device: str, dtype: str) -> str:
         model(x)
     try:
         within = gcv.plan(graph, device=device, workspace_limit=eager.peak, tuning_store=False)
-        limited = f"{predicted_seconds(within) / predicted_seconds(plan):.2f}"
+        limited = f"{predicted_seconds(within._schedule) / predicted_seconds(plan._schedule):.2f}"
     except LimitError as error:
         smallest = int(re.findall(r"workspace_limit=(\d+)", str(error))[0])
         limited = f"needs {smallest / eager.peak - 1:.2%} more"

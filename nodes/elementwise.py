@@ -80,7 +80,7 @@ class ElementwiseMap(Node):
 
     @property
     def overwritable(self) -> tuple[Buffer, ...]:
-        """On both devices, whoever writes an element has read all its operands, and nobody else reads them."""
+        """On both devices the thread that writes an element is its only reader, and reads it first."""
         y = self.y
 
         def lies_under_y(operand: Buffer) -> bool:

@@ -83,9 +83,12 @@ def assert_sound(plan):
         assert (last + 1) * np.dtype(record.dtype).itemsize <= record.size
     for writer, reader, names in plan.dag.edges(data="buffers"):
         for record in (records[name] for name in names if name in records):
-            assert (
-                record.start <= plan.dag.nodes[writer]["step"] <= plan.dag.nodes[reader]["step"] < record.end
+            written, read = (plan.dag.nodes[node]["step"] for node in (writer, reader))
+            is_overwritten = plan.dag.nodes[reader]["kind"] == "elementwise" and any(
+                (result.start, result.offset, result.size) == (read, record.offset, record.size)
+                for result in records.values()
             )
+            assert record.start <= written <= read < record.end + is_overwritten
 
 
 def stated_smallest(graph, option, limit, **options):

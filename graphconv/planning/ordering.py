@@ -9,6 +9,7 @@ from graphconv.nodes.base import Buffer, Step
 from graphconv.planning import packing
 
 _BEAM_WIDTH = 24
+_MOST_PARTIALS = 6000  # over all the steps, so the beam is narrower in a long schedule
 _CHOICES = 6  # of the steps that are ready, so many of the earliest are tried
 
 
@@ -109,6 +110,7 @@ def _beam_search(work: _Work) -> list[int]:
     sources = [index for index, before in enumerate(work.before) if not before]
     beam = [_Partial(work.largest_step, 0, 0, -1, _Done(0, frozenset()), sources, -1)]
     trails: list[tuple[int, int]] = []  # a step, and the entry of the one before it
+    width = max(2, min(_BEAM_WIDTH, _MOST_PARTIALS // len(work.steps)))
     for _ in work.steps:
         longer: dict[_Done, _Partial] = {}
         for partial in beam:
@@ -118,7 +120,7 @@ def _beam_search(work: _Work) -> list[int]:
                 option = _extended(work, partial, index, ready, len(trails) - 1)
                 if option.done not in longer or _rank(option) < _rank(longer[option.done]):
                     longer[option.done] = option
-        beam = heapq.nsmallest(_BEAM_WIDTH, longer.values(), key=_rank)
+        beam = heapq.nsmallest(width, longer.values(), key=_rank)
     order, (index, entry) = [], (beam[0].last, beam[0].trail)
     while index >= 0:
         order.append(index)

@@ -1,23 +1,27 @@
 """The pipeline from a graph to a verified schedule, within the user's limits on memory."""
 
 import collections
+import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from graphconv.devices import Device
 from graphconv.errors import InvalidValueError, LimitError
 from graphconv.nodes.base import ALIGNMENT, Buffer
-from graphconv.operations import Convolution, Program, Value
+from graphconv.operations import Convolution, Operation, Program, Value
 from graphconv.planning import packing, passes
-from graphconv.planning.budgets import Budgets, tightened
+from graphconv.planning.budgets import Budgets, peaks_by_operation, tightened
 from graphconv.planning.choice import Choice, Request, choose, shrink_constants
 from graphconv.planning.dag import build_dag
+from graphconv.planning.estimates import step_seconds
 from graphconv.planning.lowering import constant_values, lower
 from graphconv.planning.lowering.homes import find_homes
 from graphconv.planning.options import PlanOptions
 from graphconv.planning.ordering import order_steps
 from graphconv.planning.reuse import find_lodgers, in_place_chains
+from graphconv.planning.sample_runs import crowded_stretches, in_runs, without_crop_copies
 from graphconv.planning.savings import NO_SAVINGS, find_savings
 from graphconv.planning.schedule import Arena, Schedule, buffer_lives
 from graphconv.planning.structure import with_buffers
@@ -25,35 +29,89 @@ from graphconv.planning.verifier import verify
 from graphconv.sizes import format_bytes, round_up
 
 _ROUNDS_PER_MARGIN = 4
+# Runs of samples multiply the operations, in the plan's reports and in the time it takes to make.
+_RUN_COUNTS = (2, 4, 8, 16)
+_MOST_OPERATIONS_IN_RUNS = 256
+_WORTH_RUNS = 1.02
 
 
 def make_schedule(program: Program, device: Device, options: PlanOptions) -> Schedule:
     if not program.outputs:
         raise InvalidValueError("plan: the graph has no outputs: name one with g.output(name, value)")
-    return schedule_operations(passes.prepare(program, fuse=options.fuse), device, options)
+    program, limit = passes.prepare(program, fuse=options.fuse), options.workspace_limit
+    fastest = _within_constant_limit(program, device, options, {}, lodges=False)
+    schedule = _nearest_to_limit(fastest, options)
+    if limit is not None and options.fuse:
+        schedule = _in_runs_if_better(schedule, fastest, limit, options)
+    return _checked(schedule, limit)
 
 
 def schedule_operations(program: Program, device: Device, options: PlanOptions) -> Schedule:
-    """For a program that has been through the passes, such as a schedule's own."""
-    schedule = _within_workspace_limit(program, device, options)
+    """For a schedule's own program, whose operations stay as they are."""
+    fastest = _within_constant_limit(program, device, options, {}, lodges=False)
+    return _checked(_nearest_to_limit(fastest, options), options.workspace_limit)
+
+
+def _checked(schedule: Schedule, limit: int | None) -> Schedule:
+    if limit is not None and schedule.workspace.size > limit:
+        raise _limit_error("workspace_limit", limit, schedule.workspace.size)
     verify(schedule)
     return schedule
 
 
-def _within_workspace_limit(program: Program, device: Device, options: PlanOptions) -> Schedule:
-    limit = options.workspace_limit
-    fastest = _within_constant_limit(program, device, options, {}, lodges=False)
+def _in_runs_if_better(whole: Schedule, fastest: Schedule, limit: int, options: PlanOptions) -> Schedule:
+    """Try the operations at the peak in runs of samples: with their neighbours, and each alone."""
+    program, fits = fastest.program, whole.workspace.size <= limit
+    if fits and (whole is fastest or predicted_seconds(whole) <= _WORTH_RUNS * predicted_seconds(fastest)):
+        return whole
+    crowded = {name for name, peak in peaks_by_operation(fastest).items() if peak > limit}
+    together, alone = (crowded_stretches(program, crowded, narrow) for narrow in (limit / 4, math.inf))
+    counts = [runs for runs in _RUN_COUNTS if runs * limit >= fastest.workspace.size]
+    candidates = [whole, *_in_runs(fastest, together, counts, options)]
+    if fits and alone != together:
+        candidates += _in_runs(fastest, alone, counts, options)
+    if fitting := [schedule for schedule in candidates if schedule.workspace.size <= limit]:
+        return min(fitting, key=lambda plan: predicted_seconds(plan) * (1 if plan is whole else _WORTH_RUNS))
+    # This does not depend on the limit, so its size is one that an error can recommend.
+    everything = crowded_stretches(program, {operation.name for operation in program.operations}, -1)
+    last_resorts = [whole, *_in_runs(fastest, everything, _RUN_COUNTS[-1:], options)]
+    return min(last_resorts, key=lambda schedule: schedule.workspace.size)
+
+
+def _in_runs(
+    fastest: Schedule, stretches: list[list[Operation]], counts: Sequence[int], options: PlanOptions
+) -> list[Schedule]:
+    """In the fewest runs that cost no convolution anything, or else in the most. Empty if there are none."""
+    batch = max((stretch[0].result.shape[0] for stretch in stretches), default=0)
+    most = min(batch, _MOST_OPERATIONS_IN_RUNS // max(sum(map(len, stretches)), 1))
+    counts = sorted({min(runs, most) for runs in counts}) if most > 1 else []
+    for runs in counts:
+        # Runs that differ in size or in variant each keep filters, which may break constant_limit.
+        with contextlib.suppress(LimitError):
+            program = in_runs(fastest.program, stretches, runs)
+            free = _within_constant_limit(program, fastest.device, options, {}, lodges=False)
+            if runs == counts[-1] or free.workspace.size <= (options.workspace_limit or 0):
+                return [_nearest_to_limit(free, options)]
+    return []
+
+
+def predicted_seconds(schedule: Schedule) -> float:
+    return sum(step_seconds(step, schedule.device) for step in schedule.steps)
+
+
+def _nearest_to_limit(fastest: Schedule, options: PlanOptions) -> Schedule:
+    """The same operations within workspace_limit, or else in as little as they can take."""
+    program, limit = fastest.program, options.workspace_limit
     if limit is None or fastest.workspace.size <= limit:
         return fastest
     # Each node that touches an output costs the host time on every run, so lodging waits for a limit.
-    within = functools.partial(_within_constant_limit, program, device, options, lodges=True)
+    within = functools.partial(_within_constant_limit, program, fastest.device, options, lodges=True)
     schedule = within({})
     if schedule.workspace.size <= limit:
         return schedule
     smallest = within(dict.fromkeys(program.operations, 0))
     if smallest.workspace.size > limit:
-        least = min(option.workspace.size for option in (fastest, schedule, smallest))
-        raise _limit_error("workspace_limit", limit, least)
+        return min((fastest, schedule, smallest), key=lambda option: option.workspace.size)
     budgets: Budgets = {}
     margin = 0
     while margin < limit:
@@ -134,10 +192,15 @@ def live_activations(program: Program, known: set[Value]) -> list[int]:
     return packing.live_bytes(lifetimes, len(program.operations))
 
 
-def assemble(program: Program, device: Device, choices: Sequence[Choice], *, lodges: bool = False) -> Schedule:
+def assemble(
+    program: Program, device: Device, choices: Sequence[Choice], *, lodges: bool = False
+) -> Schedule:
     """If it `lodges`, activations lie in the outputs wherever they can."""
     lowered = lower(program, {choice.operation: choice for choice in choices}, device)
-    setup, steps = lowered.setup, order_steps(lowered.steps, lowered.outputs.values())
+    setup, steps = (
+        lowered.setup,
+        order_steps(without_crop_copies(lowered.steps, program), lowered.outputs.values()),
+    )
     lives, setup_lives = buffer_lives(steps), buffer_lives(setup)
     external = {*lowered.inputs.values(), *lowered.outputs.values()}
     output_lives = {buffer: lives[buffer] for buffer in lowered.outputs.values() if buffer in lives}

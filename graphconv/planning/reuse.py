@@ -50,7 +50,9 @@ def find_lodgers(
     lodgers = {}
     for chain in movable:
         for output in smallest_first:
-            if _is_free_for(chain, output, steps, outputs[output][0]) and _book(stays[output], chain.lifetime):
+            if _is_free_for(chain, output, steps, outputs[output][0]) and _book(
+                stays[output], chain.lifetime
+            ):
                 lodgers |= dict.fromkeys(chain.lives, output)
                 break
     return lodgers
@@ -79,7 +81,9 @@ def _is_free_for(chain: Chain, output: Buffer, steps: Sequence[Step], written_at
 def _book(stays: list[packing.Lifetime], stay: packing.Lifetime) -> bool:
     """Add it to the sorted `stays`, unless it meets one of them."""
     index = bisect.bisect(stays, stay)
-    if any(stay.start < other.end and other.start < stay.end for other in stays[max(index - 1, 0) : index + 1]):
+    if any(
+        stay.start < other.end and other.start < stay.end for other in stays[max(index - 1, 0) : index + 1]
+    ):
         return False
     stays.insert(index, stay)
     return True

@@ -20,6 +20,7 @@ class Site:
     x, w and y keep their roles in every direction, and have the problem's specs. They may be views of
     dense memory in any order of axes, with no offset. The bias (one value for each channel), the residual
     and the epilogue apply to the result; a weight gradient and an integer convolution have none.
+    A residual that broadcasts is given the result's shape, with strides of 0.
     """
 
     operation: str
@@ -31,6 +32,11 @@ class Site:
     bias: Buffer | None
     residual: Buffer | None
     names: UniqueNames
+
+    def __post_init__(self) -> None:
+        if self.residual is not None and self.residual.spec.shape != self.result.spec.shape:
+            repeated = self.residual.spec.broadcast_to(self.result.spec.shape)
+            object.__setattr__(self, "residual", self.residual.view(repeated.shape, repeated.strides))
 
     @property
     def result(self) -> Buffer:

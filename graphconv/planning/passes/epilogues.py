@@ -34,7 +34,9 @@ def _merge(producer: Operation, consumer: Operation) -> Operation | None:
         return None
     if link.join is Join.ADD:
         (residual,) = (operand for operand in consumer.operands if operand is not producer.result)
-        if conv.residual is not None or (residual.shape, residual.dtype) != (result.shape, result.dtype):
+        if conv.residual is not None or residual.dtype != result.dtype:
+            return None
+        if residual.shape != result.shape and not _is_for_each_channel(residual, conv):
             return None
         if (layout := conv.layouts[2]) is not None and layout.view(residual.spec) is None:
             return None
@@ -42,3 +44,9 @@ def _merge(producer: Operation, consumer: Operation) -> Operation | None:
     if conv.residual is None and not conv.epilogue.after_bias:  # which leaves room for a residual
         return replace(conv, epilogue=replace(conv.epilogue, after_bias=link.activation))
     return replace(conv, epilogue=replace(conv.epilogue, after_residual=link.activation))
+
+
+def _is_for_each_channel(residual: Value, conv: Convolution) -> bool:
+    """The same at every position, with channels side by side, so that kernels read it in vectors."""
+    _, channel, *space = residual.spec.broadcast_to(conv.result.shape).strides
+    return conv.layouts[2] is None and channel == 1 and not any(space)
