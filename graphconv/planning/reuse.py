@@ -20,7 +20,7 @@ class Chain(NamedTuple):
 def in_place_chains(steps: Sequence[Step], lives: Lives) -> list[Chain]:
     """Every buffer of `lives` is in one. A step that works in place counts to its result's life."""
     chains: list[dict[Buffer, tuple[int, int]]] = []
-    chain_of = {}
+    chain_of: dict[Buffer, dict[Buffer, tuple[int, int]]] = {}
     for buffer, (start, end) in lives.items():
         dying = (old for old in _overwritable(steps[start], buffer) if old in lives)
         operand = next((old for old in dying if lives[old][1] == start + 1 and old.size == buffer.size), None)
@@ -47,7 +47,7 @@ def find_lodgers(
     movable.sort(key=lambda chain: (-max(live[slice(*chain.lifetime[:2])]), -chain.lifetime.size))
     stays: dict[Buffer, list[packing.Lifetime]] = {output: [] for output in outputs}
     smallest_first = sorted(outputs, key=lambda output: output.size)
-    lodgers = {}
+    lodgers: dict[Buffer, Buffer] = {}
     for chain in movable:
         for output in smallest_first:
             if _is_free_for(chain, output, steps, outputs[output][0]) and _book(
