@@ -64,18 +64,27 @@ def _in_runs_if_better(whole: Schedule, fastest: Schedule, limit: int, options: 
     program, fits = fastest.program, whole.workspace.size <= limit
     if fits and (whole is fastest or predicted_seconds(whole) <= _WORTH_RUNS * predicted_seconds(fastest)):
         return whole
-    crowded = {name for name, peak in peaks_by_operation(fastest).items() if peak > limit}
-    together, alone = (crowded_stretches(program, crowded, narrow) for narrow in (limit / 4, math.inf))
-    counts = [runs for runs in _RUN_COUNTS if runs * limit >= fastest.workspace.size]
+    peaks, size = peaks_by_operation(fastest), fastest.workspace.size
+
+    def stretches(most: float, narrow: float) -> list[list[Operation]]:
+        return crowded_stretches(program, {name for name, peak in peaks.items() if peak > most}, narrow)
+
+    # The last resort does not depend on the limit, so that an error can state the smallest that would do.
+    is_short = 2 * len(program.operations) <= _MOST_OPERATIONS_IN_RUNS
+    widest = stretches(-1, -1) if is_short else stretches(size / 2, size / 8)
+    if not fits:
+        last_resort = _in_runs(fastest, widest, _RUN_COUNTS[-1:], replace(options, workspace_limit=0))
+        smallest = min([whole, *last_resort], key=lambda schedule: schedule.workspace.size)
+        if smallest.workspace.size > limit:
+            return smallest
+    together, alone = stretches(limit, limit / 4), stretches(limit, math.inf)
+    counts = [runs for runs in _RUN_COUNTS if runs * limit >= size]
     candidates = [whole, *_in_runs(fastest, together, counts, options)]
     if fits and alone != together:
         candidates += _in_runs(fastest, alone, counts, options)
     if fitting := [schedule for schedule in candidates if schedule.workspace.size <= limit]:
         return min(fitting, key=lambda plan: predicted_seconds(plan) * (1 if plan is whole else _WORTH_RUNS))
-    # This does not depend on the limit, so its size is one that an error can recommend.
-    everything = crowded_stretches(program, {operation.name for operation in program.operations}, -1)
-    last_resorts = [whole, *_in_runs(fastest, everything, _RUN_COUNTS[-1:], options)]
-    return min(last_resorts, key=lambda schedule: schedule.workspace.size)
+    return next(iter(_in_runs(fastest, widest, _RUN_COUNTS[-1:], options)), smallest)
 
 
 def _in_runs(
