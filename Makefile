@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
 CUDA := $(if $(GPU),$(VENV)/.has-cuda)
 
+# Files of tests run side by side, unless they would compete for a GPU's memory. `make test WORKERS=0` runs one at a time.
+WORKERS ?= $(if $(GPU),0,auto)
+
 .PHONY: demo test lint notebooks
 
 demo: $(VENV)/.has-base $(CUDA)
 	$(BIN)/python -m graphconv.demo
 
 test: $(VENV)/.has-test $(VENV)/.has-notebooks $(CUDA)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
