@@ -332,7 +332,7 @@ def test_within_graphs(case, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
-@pytest.mark.parametrize("processors", [3])
+@pytest.mark.parametrize("processors", [1, 3])
 def test_very_few_multiprocessors(monkeypatch, processors, algorithm):
     few = dataclasses.replace(find_gpu(0), processors=processors)
     monkeypatch.setattr(gcv.plans, "resolve_device", lambda *_: few)

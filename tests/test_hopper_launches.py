@@ -144,7 +144,7 @@ def random_problems(rng):
             )
 
 
-@pytest.mark.parametrize("processors", [3, 132])
+@pytest.mark.parametrize("processors", [1, 3, 132])
 def test_random_problems(processors):
     rng, device = random.Random(processors), dataclasses.replace(H100, processors=processors)
     problems = [problem for _ in range(15) for problem in random_problems(rng)]

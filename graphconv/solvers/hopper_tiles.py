@@ -58,6 +58,10 @@ def line_lengths(tap_bytes: int, *, ends_in_zeros: bool) -> list[int]:
     return [length for length in allowed if length < 2 * tap_bytes or length == min(allowed)][:2]
 
 
+def _clusters(device: Device) -> list[int]:
+    return [size for size in _CLUSTERS if size <= device.processors]
+
+
 def _block_columns(columns: int) -> list[int]:
     """Those that waste little, and are not needlessly narrow."""
     least = round_up(columns, BLOCK_COLUMNS[0])
@@ -72,14 +76,18 @@ def _block_columns(columns: int) -> list[int]:
 def gemm_tiles(
     shape: StackShape, result_bytes: int, device: Device, *, ends_in_zeros: bool
 ) -> list[GemmTile]:
-    lines = line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros)
-    tiles = itertools.starmap(
-        GemmTile, itertools.product(_block_columns(shape.columns), lines, _CLUSTERS, BLOCK_ROWS)
-    )
+    lines = tuple(line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros))
     return sorted(
-        (tile for tile in tiles if tile.is_valid(shape.halves)),
+        _valid_gemm_tiles(shape.columns, lines, shape.halves, device),
         key=lambda tile: hopper_cost.gemm_seconds(shape, tile, result_bytes, device),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _valid_gemm_tiles(columns: int, lines: tuple[int, ...], halves: int, device: Device) -> list[GemmTile]:
+    """The same for the hundred or so staged variants of a layer."""
+    sizes = itertools.product(_block_columns(columns), lines, _clusters(device), BLOCK_ROWS)
+    return [tile for tile in itertools.starmap(GemmTile, sizes) if tile.is_valid(halves)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +112,8 @@ def fused_tiles(problem: ConvProblem, tap_terms: int, device: Device) -> list[Fu
     is_whole = problem.groups == 1
     lines = line_lengths(2 * (max(tap_terms, 32) if is_whole else tap_terms), ends_in_zeros=is_whole)
     tiles = itertools.starmap(
-        FusedTile, itertools.product(_block_columns(problem.group_out_channels), lines, _CLUSTERS, grids)
+        FusedTile,
+        itertools.product(_block_columns(problem.group_out_channels), lines, _clusters(device), grids),
     )
     return sorted(
         (tile for tile in tiles if tile.is_valid),
