@@ -1,5 +1,6 @@
 """graphconv as a user installs it: from a wheel or a git URL, away from the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -103,6 +104,12 @@ def test_the_readme_example_runs(site, tmp_path):
     files = (tmp_path / "modules.txt").read_text().splitlines()
     assert files
     assert [file for file in files if not file.startswith(str(site))] == []
+
+
+def test_torch_compile_finds_the_back_end(site):
+    (distribution,) = importlib.metadata.distributions(path=[str(site)])
+    (entry,) = distribution.entry_points.select(group="torch_dynamo_backends", name="graphconv")
+    assert entry.load().__name__ == "compile_graph"
 
 
 def test_the_command_is_installed(site, tmp_path):

@@ -155,6 +155,7 @@ def test_what_graphconv_cannot_do_goes_to_pytorch():
     expected = in_float64(layer, x)
     assert_close(torch.func.vmap(layer)(x), expected)
     assert "graphconv::" not in str(torch.jit.trace(layer, x, check_trace=False).graph)
+    assert "graphconv" not in str(torch.export.export(layer, (x,), strict=False).graph)
     assert layer.to("meta")(x.to("meta")).shape == expected.shape
     assert not gct.plans()
 
@@ -210,6 +211,18 @@ def test_real_timing_leaves_the_model_as_it_was(training, plans, device):
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_layers_whose_weights_come_from_hooks_are_timed_and_keep_their_buffers():
+    model = nn.Sequential(
+        nn.utils.weight_norm(nn.Conv1d(4, 4, 3)), nn.utils.spectral_norm(nn.Conv1d(4, 4, 3))
+    )
+    model.register_buffer("expanded", torch.zeros(1).expand(4))
+    before = model[1].weight_u.clone()
+    gct.convert(model, torch.randn(2, 4, 9))
+    assert all(row.seconds for row in gct.explain(model))
+    assert torch.equal(model[1].weight_u, before)
+
+
 def test_the_clock_counts_the_hosts_time():
     contenders = [timing.Contender(lambda: None, lambda: time.sleep(0.003))]
     assert timing.seconds_per_call(contenders, [torch.device("cpu")])[0] >= 0.003
@@ -248,6 +261,12 @@ def step_of(**keywords):
     return step
 
 
+class NegatingThroughData(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.neg_()
+
+
 def other_state(layer):
     return {name: torch.randn_like(tensor) for name, tensor in layer.state_dict().items()}
 
@@ -256,6 +275,7 @@ CHANGES = {
     "optimiser": step_of(foreach=False),
     "foreach optimiser": step_of(foreach=True),
     "fused optimiser": step_of(fused=True),
+    "optimiser that uses data": lambda layer: NegatingThroughData(layer.parameters()).step(),
     "load_state_dict": lambda layer: layer.load_state_dict(other_state(layer)),
     "assigned state": lambda layer: layer.load_state_dict(other_state(layer), assign=True),
     "to and back": lambda layer: layer.to(torch.bfloat16).to(torch.float32),
@@ -307,12 +327,19 @@ def test_cached_filters_are_transformed_once_and_go_with_their_model():
         assert gct.plans() == [plan]
         assert plan.constant_bytes > layer.weight.nbytes
         assert "winograd_filter" not in kinds_of(plan)
-        for size in range(8, 16):
-            layer(x[..., :size])
-    assert len(gct.plans()) == caches.MOST_PLANS_OF_WEIGHTS
     del layer
     gc.collect()
     assert not gct.plans()
+
+
+def test_shapes_beyond_the_limit_read_the_weights_on_each_call(monkeypatch):
+    monkeypatch.setattr(caches, "MOST_PLANS_OF_WEIGHTS", 2)
+    layer = gct.convert(nn.Conv2d(16, 16, 3), cache_weights=True)
+    with torch.no_grad():
+        for size in (8, 9, 10, 11) * 2:
+            x = torch.randn(1, 16, size, size)
+            assert_close(layer(x), in_float64(layer, x))
+    assert sorted(plan.constant_bytes >= layer.weight.nbytes for plan in gct.plans()) == [0, 0, 1, 1]
 
 
 def test_weights_made_in_inference_mode_are_not_cached():

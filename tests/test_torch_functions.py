@@ -142,6 +142,10 @@ def test_the_memory_format_is_pytorchs(name, input_order, weight_order):
     assert dx.stride() == torch.autograd.grad(expected.sum(), x)[0].stride()
 
 
+def test_meta_tensors_give_shapes():
+    assert gct.conv2d(*operands("meta"), stride=2).shape == (2, 16, 5, 5)
+
+
 def test_an_empty_batch_has_a_zero_weight_gradient():
     x, w, bias = operands("cpu", requires_grad=True)
     y = gct.conv2d(x[:0], w, bias)
@@ -215,7 +219,7 @@ def test_options_reach_all_three_directions():
 
 
 def test_new_shapes_keep_the_cache_bounded_and_never_tune(monkeypatch, default_store):
-    monkeypatch.setattr(caches.shared_runners, "_size", 3)
+    monkeypatch.setattr(caches, "MOST_PLANS", 3)
     _, w, _ = operands("cpu")
     gct.conv2d(torch.randn(1, 16, 3, 3), w)
     (favourite,) = gct.plans()

@@ -16,7 +16,15 @@ from graphconv.torch.subgraphs import Subgraph
 from graphconv.torch.translation import example_of
 
 _DEFAULTS = {"algorithm": "auto", "tolerance": None, "workspace_limit": None, "cache_weights": False}
-_QUERIES = (getattr, operator.getitem, "size", "stride", "numel", torch._C._are_functorch_transforms_active)
+_QUERIES = (
+    getattr,
+    operator.getitem,
+    "size",
+    "stride",
+    "numel",
+    torch._C._are_functorch_transforms_active,
+    torch._C._log_api_usage_once,
+)
 
 
 def compile_graph(

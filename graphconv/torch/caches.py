@@ -5,10 +5,10 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphconv.plans import Plan
@@ -19,45 +19,34 @@ from graphconv.tuning import store
 # Training takes three for each distinct layer.
 MOST_PLANS = 1024
 # Each holds its own transformed filters.
-MOST_PLANS_OF_WEIGHTS = 4
+MOST_PLANS_OF_WEIGHTS = 8
 
 
-class RunnerCache:
-    """The most recently used runners."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._runners: collections.OrderedDict[Hashable, Runner] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, make: Callable[[], Runner]) -> Runner:
-        key = key, store.saves  # so that a call after tuning takes the tuned choice
-        with self._lock:
-            if (runner := self._runners.get(key)) is not None:
-                self._runners.move_to_end(key)
-                return runner
-        runner = make()
-        with self._lock:
-            self._runners[key] = runner
-            if len(self._runners) > self._size:
-                self._runners.popitem(last=False)
-        return runner
-
-    def plans(self) -> list[Plan]:
-        with self._lock:
-            return [runner.plan for runner in self._runners.values()]
-
-    def clear(self) -> None:
-        with self._lock:
-            self._runners.clear()
+class _Snapshot(NamedTuple):
+    state: list[Hashable]  # of the weights, when they were copied
+    runners: dict[Hashable, Runner]
 
 
-shared_runners = RunnerCache(MOST_PLANS)
-
+_lock = threading.Lock()
+_recent: collections.OrderedDict[Hashable, Runner] = collections.OrderedDict()
 # By the first weight's storage, so that they go when it does, and then by their user and its place there.
-_Snapshots = dict[Hashable, tuple[list[Hashable], RunnerCache]]
-_snapshots: weakref.WeakKeyDictionary[torch.UntypedStorage, _Snapshots] = weakref.WeakKeyDictionary()
-_fused_steps: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_snapshots: weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, _Snapshot]] = weakref.WeakKeyDictionary()
+_steps: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+
+def cached_runner(key: Hashable, make: Callable[[], Runner]) -> Runner:
+    """One that holds no weights. The least recently used makes room."""
+    key = key, store.saves  # so that a call after tuning takes the tuned choice
+    with _lock:
+        if (runner := _recent.get(key)) is not None:
+            _recent.move_to_end(key)
+            return runner
+    runner = make()
+    with _lock:
+        _recent[key] = runner
+        if len(_recent) > MOST_PLANS:
+            _recent.popitem(last=False)
+    return runner
 
 
 def can_be_cached(weight: Tensor) -> bool:
@@ -65,45 +54,63 @@ def can_be_cached(weight: Tensor) -> bool:
     return not weight.is_inference()
 
 
-def runners_holding(weights: Sequence[Tensor], user: Hashable) -> RunnerCache:
-    """The runners that have `weights` as constants. There are none once PyTorch has counted a change."""
-    _count_fused_steps()
-    state = list(map(_state_of, weights))
+def runner_holding(
+    weights: Sequence[Tensor], user: Hashable, key: Hashable, make: Callable[[], Runner]
+) -> Runner | None:
+    """One that has `weights` as constants, made anew once PyTorch has counted a change to them.
+
+    None if they have enough already: shapes that took turns would push each other out on every call.
+    """
+    _count_optimizer_steps()
+    state = [store.saves, *map(_state_of, weights)]
     snapshots = _snapshots.setdefault(weights[0].untyped_storage(), {})
     place = user, weights[0].storage_offset()
-    if place not in snapshots or snapshots[place][0] != state:
-        snapshots[place] = state, RunnerCache(MOST_PLANS_OF_WEIGHTS)
-    return snapshots[place][1]
+    if place not in snapshots or snapshots[place].state != state:
+        snapshots[place] = _Snapshot(state, {})
+    runners = snapshots[place].runners
+    runner = runners.get(key)
+    if runner is None and len(runners) < MOST_PLANS_OF_WEIGHTS:
+        runner = runners[key] = make()
+    return runner
 
 
 def plans() -> list[Plan]:
     """Every plan that is cached for the functions, converted models and compiled models."""
-    holders = [cache for snapshots in list(_snapshots.values()) for _, cache in list(snapshots.values())]
-    return [plan for cache in (shared_runners, *holders) for plan in cache.plans()]
+    with _lock:
+        runners = list(_recent.values())
+    for snapshots in list(_snapshots.values()):
+        for snapshot in list(snapshots.values()):
+            runners += snapshot.runners.values()
+    return [runner.plan for runner in runners]
 
 
 def clear_caches() -> None:
     """Drop the plans and their cached weights, and give the GPU workspaces back to PyTorch's allocator."""
-    shared_runners.clear()
+    with _lock:
+        _recent.clear()
+    release_memory()
+
+
+def release_memory() -> None:
     _snapshots.clear()
     workspace_of.cache_clear()
 
 
 def _state_of(weight: Tensor) -> Hashable:
-    # An address would not do: the allocator gives a dead tensor's to the next.
     storage = weight.untyped_storage()
-    identity = weakref.ref(storage)
-    return identity, weight.storage_offset(), weight._version, _fused_steps.get(storage)
+    # Its address would not do: the allocator gives a dead tensor's to the next.
+    return weakref.ref(storage), weight.storage_offset(), weight._version, _steps.get(storage)
 
 
 @functools.cache
-def _count_fused_steps() -> None:
-    """From now on. A fused optimiser writes to its parameters without raising their version."""
+def _count_optimizer_steps() -> None:
+    """From now on. Fused optimisers, and those that write through `.data`, raise no parameter's version."""
 
     def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
-            if group.get("fused"):
-                for storage in (parameter.untyped_storage() for parameter in group["params"]):
-                    _fused_steps[storage] = _fused_steps.get(storage, 0) + 1
+            for parameter in group["params"]:
+                if parameter.layout == torch.strided:
+                    storage = parameter.untyped_storage()
+                    _steps[storage] = _steps.get(storage, 0) + 1
 
-    register_optimizer_step_post_hook(count)
+    register_optimizer_step_post_hook(torch.compiler.disable(count))

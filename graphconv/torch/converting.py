@@ -14,6 +14,7 @@ from graphconv.reports.tables import Column, Table, name_column, number_column
 from graphconv.reports.wording import format_seconds
 from graphconv.sizes import truth_value
 from graphconv.torch import modules
+from graphconv.torch.caches import release_memory
 from graphconv.torch.examples import Example, LayerCall
 from graphconv.torch.functional import refusal
 from graphconv.torch.modules import LayerOptions
@@ -73,6 +74,7 @@ def convert(
         finally:
             for layer, earlier in before.items():
                 modules.swap(layer, earlier)
+            release_memory()  # which the layers that lost may have taken
     for layer in convolutions:
         if layer in choices:
             modules.swap(layer, options if choices[layer].converted else None)

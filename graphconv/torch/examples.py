@@ -43,6 +43,7 @@ class Example:
             (module, name, buffer, buffer.clone())
             for module in self._model.modules()
             for name, buffer in module.named_buffers(recurse=False)
+            if buffer.layout == torch.strided and not buffer.is_meta
         ]
         gpus = [device for device in self.devices if device.type == "cuda"]
         try:
@@ -50,7 +51,8 @@ class Example:
                 yield
         finally:
             for module, name, buffer, saved in buffers:
-                buffer.data = buffer.data.copy_(saved) if buffer.shape == saved.shape else saved
+                if not torch.equal(buffer, saved):
+                    buffer.data.copy_(saved)
                 module._buffers[name] = buffer
 
     def layer_calls(self, layers: Sequence[nn.Module]) -> dict[nn.Module, list["LayerCall"]]:
@@ -97,7 +99,8 @@ class LayerCall(NamedTuple):
 
         def call() -> None:
             with torch.set_grad_enabled(self.records_gradients):
-                _differentiate([layer.forward(*arguments)], [input, *parameters])
+                # A hook may have computed the weight, whose part of the graph then serves every call.
+                _differentiate([layer.forward(*arguments)], [input, *parameters], retain_graph=True)
 
         parameters = list(layer.parameters())
         return call
@@ -106,13 +109,13 @@ class LayerCall(NamedTuple):
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
 
-def _differentiate(results: list[Tensor], sources: list[Tensor]) -> None:
+def _differentiate(results: list[Tensor], sources: list[Tensor], *, retain_graph: bool = False) -> None:
     """No `.grad` is written. Each result stands in for its own gradient, which has its memory format."""
     results = [result for result in results if result.requires_grad]
     sources = [source for source in sources if source.requires_grad]
     if results and sources:
         gradients = [result.detach() for result in results]
-        torch.autograd.grad(results, sources, gradients, allow_unused=True)
+        torch.autograd.grad(results, sources, gradients, allow_unused=True, retain_graph=retain_graph)
 
 
 def _copied(argument: object) -> object:

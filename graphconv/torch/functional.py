@@ -25,7 +25,7 @@ def conv1d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv1d`."""
-    options = parse_options("conv1d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv1d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(CONV, 1, input, weight, bias, stride, padding, 0, dilation, groups, options)
 
 
@@ -35,7 +35,7 @@ def conv2d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv2d`."""
-    options = parse_options("conv2d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv2d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(CONV, 2, input, weight, bias, stride, padding, 0, dilation, groups, options)
 
 
@@ -45,7 +45,7 @@ def conv3d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv3d`."""
-    options = parse_options("conv3d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv3d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(CONV, 3, input, weight, bias, stride, padding, 0, dilation, groups, options)
 
 
@@ -55,7 +55,7 @@ def conv_transpose1d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv_transpose1d`."""
-    options = parse_options("conv_transpose1d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv_transpose1d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(
         CONV_TRANSPOSE, 1, input, weight, bias, stride, padding, output_padding, dilation, groups, options
     )
@@ -67,7 +67,7 @@ def conv_transpose2d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv_transpose2d`."""
-    options = parse_options("conv_transpose2d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv_transpose2d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(
         CONV_TRANSPOSE, 2, input, weight, bias, stride, padding, output_padding, dilation, groups, options
     )
@@ -79,7 +79,7 @@ def conv_transpose3d(
     *, algorithm: AlgorithmLike = "auto", tolerance: float | None = None, workspace_limit: Size = None,
 ) -> Tensor:  # fmt: skip
     """As `torch.nn.functional.conv_transpose3d`."""
-    options = parse_options("conv_transpose3d", algorithm, tolerance, workspace_limit)
+    options = _checked("conv_transpose3d", input, weight, bias, algorithm, tolerance, workspace_limit)
     return convolve(
         CONV_TRANSPOSE, 3, input, weight, bias, stride, padding, output_padding, dilation, groups, options
     )
@@ -91,11 +91,15 @@ def convolve(
     cache_weights: bool = False,
 ) -> Tensor:  # fmt: skip
     what = f"{kind}{rank}d"
-    _check_tensors(what, rank, input, weight, bias)
+    is_batched = input.ndim == rank + 2
+    if weight.ndim != rank + 2 or not (is_batched or input.ndim == rank + 1):
+        raise InvalidValueError(
+            f"{what}: the input has shape {tuple(input.shape)} and the weight {tuple(weight.shape)}; "
+            f"both need {rank + 2} axes, though the input may leave out the batch"
+        )
     settings = make_settings(
         kind, what, weight.shape, stride, padding, output_padding, dilation, groups, options
     )
-    is_batched = input.ndim == weight.ndim
     if not is_batched:
         input = input.unsqueeze(0)
     dtype = _autocast_type(input)
@@ -103,7 +107,8 @@ def convolve(
         input = input.to(dtype)
     if (
         cache_weights
-        and operators.is_unobserved(input, weight, bias)
+        and operators.is_eager(input, weight, bias)
+        and not operators.needs_gradients(input, weight, bias)
         and (dtype is not None or input.dtype == weight.dtype)
         and _are_kept(weight, bias)
     ):
@@ -142,20 +147,16 @@ def refusal(tensor: Tensor) -> str | None:
     return None
 
 
-def _check_tensors(what: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _checked(what: str, input: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> Options:
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor | None)):
         kinds = ", ".join(type(operand).__name__ for operand in (input, weight, bias))
         raise InvalidTypeError(
             f"{what}: the input, weight and bias are of types {kinds}: "
             "give tensors, or call graphconv.conv with other arrays"
         )
-    if weight.ndim != rank + 2 or input.ndim not in (rank + 1, rank + 2):
-        raise InvalidValueError(
-            f"{what}: the input has shape {tuple(input.shape)} and the weight {tuple(weight.shape)}; "
-            f"both need {rank + 2} axes, though the input may leave out the batch"
-        )
     if not input.is_meta and (reason := refusal(input) or refusal(weight)):
         raise InvalidTypeError(f"{what}: {reason}: use torch.nn.functional.{what}")
+    return parse_options(what, *options)
 
 
 def _autocast_type(input: Tensor) -> torch.dtype | None:

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from graphconv.torch.functional import convolve, refusal
 from graphconv.torch.operators import CONV, CONV_TRANSPOSE
 from graphconv.torch.options import Options
+from graphconv.torch.tensors import PLAIN_TYPES
 
 
 class LayerOptions(NamedTuple):
@@ -35,7 +36,7 @@ class _Converted(nn.modules.conv._ConvNd):
 
 class _Conv(_Converted):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if _is_for_pytorch(input):
+        if _is_for_pytorch(input, weight):
             return super()._conv_forward(input, weight, bias)
         if self.padding_mode == "zeros":
             return self._convolve(CONV, input, weight, bias, self.padding, 0)
@@ -45,12 +46,13 @@ class _Conv(_Converted):
 
 class _ConvTranspose(_Converted, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if _is_for_pytorch(input) or self.padding_mode != "zeros":
+        weight = self.weight  # once, as it may be computed
+        if _is_for_pytorch(input, weight) or self.padding_mode != "zeros":
             result: Tensor = super().forward(input, output_size)
             return result
         geometry: Any = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
         extra = tuple(self._output_padding(input, output_size, *geometry))
-        return self._convolve(CONV_TRANSPOSE, input, self.weight, self.bias, self.padding, extra)
+        return self._convolve(CONV_TRANSPOSE, input, weight, self.bias, self.padding, extra)
 
 
 class Conv1d(_Conv, nn.Conv1d):
@@ -115,7 +117,8 @@ def _own_class(module: nn.Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
-def _is_for_pytorch(input: Tensor) -> bool:
-    """A converted model still does all that it did: in float64, say, or traced for export."""
+def _is_for_pytorch(input: Tensor, weight: Tensor) -> bool:
+    """A converted model still does all that it did: in float64, say, on subclasses, or traced for export."""
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return is_traced or not isinstance(input, Tensor) or refusal(input) is not None
+    are_plain = type(input) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
+    return is_traced or not are_plain or refusal(input) is not None

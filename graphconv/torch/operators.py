@@ -19,10 +19,11 @@ from torch import Tensor
 
 from graphconv.graph import Graph
 from graphconv.operations import Value
-from graphconv.torch.caches import runners_holding, shared_runners
+from graphconv.torch.caches import cached_runner, runner_holding
 from graphconv.torch.options import float32_tolerance
 from graphconv.torch.runners import Runner
 from graphconv.torch.tensors import (
+    PLAIN_TYPES,
     common_device,
     is_channels_last,
     memory_format,
@@ -38,7 +39,6 @@ _SCHEMA = (
 )
 # Inductor's own CUDA graphs allow no allocation to outlive their warm-up, as a stream's workspace does.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
 class Settings(NamedTuple):
@@ -65,41 +65,64 @@ class Settings(NamedTuple):
 
 
 def apply(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
-    """The dispatcher costs as much as a run, so a call that nothing records goes around it."""
-    if is_unobserved(first, second, bias):
-        return _compute(kind, first, second, bias, settings)
-    result: Tensor = getattr(torch.ops.graphconv, kind).default(first, second, bias, *settings)
+    """The dispatcher costs a Python operator more than its run, so an eager call goes around it."""
+    result: Tensor
+    if not is_eager(first, second, bias):
+        result = getattr(torch.ops.graphconv, kind).default(first, second, bias, *settings)
+    elif needs_gradients(first, second, bias):
+        result = _EagerCall.apply(first, second, bias, kind, settings)  # type: ignore[no-untyped-call]
+    else:
+        result = _compute(kind, first, second, bias, settings)
     return result
 
 
-def is_unobserved(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
-    """Whether neither autograd nor a tracer, a mode or a subclass needs to see the call."""
+def is_eager(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
+    """Whether no tracer, mode or subclass needs to see the call."""
     return not (
         torch.compiler.is_compiling()
-        or (
-            torch.is_grad_enabled()
-            and (first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad))
-        )
-        or type(first) not in _PLAIN_TYPES
-        or type(second) not in _PLAIN_TYPES
-        or type(bias) not in _PLAIN_TYPES
+        or type(first) not in PLAIN_TYPES
+        or type(second) not in PLAIN_TYPES
+        or (bias is not None and type(bias) not in PLAIN_TYPES)
+        or first.is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
 
 
+def needs_gradients(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+class _EagerCall(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, kind: str, settings: Settings
+    ) -> Tensor:
+        ctx.kind = kind
+        _save(ctx, first, second, bias, settings)
+        return _compute(kind, first, second, bias, settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx.kind, ctx, grad), None, None
+
+
 def apply_with_cached_weights(
     kind: str, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
 ) -> Tensor:
-    """For an unobserved call. The weight is converted to the input's type, as autocast would have it."""
+    """For an eager call without gradients. The weight takes the input's type, as under autocast."""
     weights = [weight] if bias is None else [weight, bias]
     key = kind, settings, float32_tolerance(input.device), *map(signature, (input, *weights))
 
     def make() -> Runner:
         return _make_runner(kind, input, weight, bias, settings, holds_weights=True)
 
-    return runners_holding(weights, kind).get(key, make)([input])[0]
+    if (runner := runner_holding(weights, kind, key, make)) is not None:
+        return runner([input])[0]
+    return _compute(kind, input, weight.to(input.dtype), bias, settings)
 
 
 def add_to_graph(
@@ -128,7 +151,7 @@ def add_to_graph(
 def _compute(kind: str, first: Tensor, second: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
     tensors = (first, second) if bias is None else (first, second, bias)
     key = kind, settings, float32_tolerance(first.device), *map(signature, tensors)
-    return shared_runners.get(key, lambda: _make_runner(kind, first, second, bias, settings))(tensors)[0]
+    return cached_runner(key, lambda: _make_runner(kind, first, second, bias, settings))(tensors)[0]
 
 
 def _make_runner(
@@ -186,11 +209,19 @@ def _overhangs(filter_shape: Sequence[int], settings: Settings) -> list[int]:
     return [(taps - 1) * step + 1 - before - after for taps, step, (before, after) in axes]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     first, second, bias, *arguments = inputs
+    _save(ctx, first, second, bias, Settings.of(arguments))
+
+
+def _backward(kind: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(kind, ctx, grad), *[None] * len(ctx.settings)
+
+
+def _save(ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, settings: Settings) -> None:
     # Each operand serves only the other's gradient.
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
-    ctx.shapes, ctx.settings = (first.shape, second.shape), Settings.of(arguments)
+    ctx.shapes, ctx.settings = (first.shape, second.shape), settings
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.order = memory_format(first.ndim, result_is_channels_last(first, second))
 
@@ -218,7 +249,7 @@ def _gradients(kind: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             of_first = _data_gradient(second, grad, first_shape, settings)
         if needs[1]:
             of_second = _forward(first, grad, settings)
-    return of_first, of_second, of_bias, *[None] * len(settings)
+    return of_first, of_second, of_bias
 
 
 def _forward(x: Tensor, w: Tensor, settings: Settings) -> Tensor:
@@ -251,4 +282,4 @@ for _kind in (CONV, CONV_TRANSPOSE, CONV_BACKWARD_WEIGHTS):
     torch.library.define(_name, _SCHEMA, tags=_TAGS)
     torch.library.register_kernel(_name, None, functools.partial(_kernel, _kind))
     torch.library.register_fake(_name, functools.partial(_empty_result, _kind))
-    torch.library.register_autograd(_name, functools.partial(_gradients, _kind), setup_context=_save)
+    torch.library.register_autograd(_name, functools.partial(_backward, _kind), setup_context=_setup_context)

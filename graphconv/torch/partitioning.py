@@ -15,10 +15,10 @@ from torch._subclasses import FakeTensor
 from graphconv.errors import GraphConvError
 from graphconv.torch.converters import CONVERTERS, CONVOLUTIONS
 from graphconv.torch.options import DEVICE_TYPES, FLOAT_TYPES, Options
+from graphconv.torch.tensors import PLAIN_TYPES
 from graphconv.torch.translation import Translation, UnsupportedError, example_of, shares_memory
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-_PLAIN_TENSORS = (FakeTensor, torch.nn.Parameter, Tensor)
 
 
 class _Hints(dict[fx.Node, Any]):
@@ -95,7 +95,7 @@ def _is_candidate(node: fx.Node) -> bool:
 def _is_plain(tensor: object) -> bool:
     return (
         isinstance(tensor, Tensor)
-        and type(tensor) in _PLAIN_TENSORS
+        and type(tensor) in (FakeTensor, *PLAIN_TYPES)
         and tensor.dtype in FLOAT_TYPES
         and tensor.device.type in DEVICE_TYPES
         and tensor.layout == torch.strided

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from graphconv.torch.caches import can_be_cached, runners_holding, shared_runners
+from graphconv.torch.caches import cached_runner, can_be_cached, runner_holding
 from graphconv.torch.converters import CONVERTERS
 from graphconv.torch.options import Options, float32_tolerance
 from graphconv.torch.partitioning import hinted
@@ -37,10 +37,12 @@ class Subgraph:
         if not self._outputs:
             return []
         given = dict(zip(self.sources, arguments, strict=True))
-        constants = [node for node in self._weights if can_be_cached(given[node])]
-        cache = runners_holding([given[node] for node in constants], self) if constants else shared_runners
         key = self, float32_tolerance(self._device), *map(_key, arguments)
-        runner = cache.get(key, lambda: self._make_runner(given, constants))
+        runner = None
+        if constants := [node for node in self._weights if can_be_cached(given[node])]:
+            weights = [given[node] for node in constants]
+            runner = runner_holding(weights, self, key, lambda: self._make_runner(given, constants))
+        runner = runner or cached_runner(key, lambda: self._make_runner(given, []))
         assert isinstance(runner, _SubgraphRunner)
         results = runner([_as_type(given[node], dtype) for node, dtype in runner.inputs])
         return [_in_form(result, *form) for result, form in zip(results, self._forms, strict=True)]

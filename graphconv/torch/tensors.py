@@ -8,6 +8,8 @@ from torch import Tensor
 from graphconv.errors import InvalidTypeError, InvalidValueError
 from graphconv.torch.options import DEVICE_TYPES
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def is_channels_last(tensor: Tensor) -> bool:
     """As PyTorch, which knows the format only for two and three spatial axes."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-_ROUNDS = 5
 # A lap is long enough for the GPU's queue to hide the host's time, where it can.
 _LAP_SECONDS = 2e-3
 _MOST_CALLS = 20
@@ -18,7 +17,9 @@ class Contender(NamedTuple):
     call: Callable[[], object]
 
 
-def seconds_per_call(contenders: Sequence[Contender], devices: Sequence[torch.device]) -> list[float]:
+def seconds_per_call(
+    contenders: Sequence[Contender], devices: Sequence[torch.device], rounds: int = 5
+) -> list[float]:
     """Medians over laps taken in turns, so that heat and other load touch all contenders alike."""
 
     def lap(contender: Contender, calls: int) -> float:
@@ -34,8 +35,8 @@ def seconds_per_call(contenders: Sequence[Contender], devices: Sequence[torch.de
         lap(contender, 1)  # which plans, compiles and allocates
     slowest = max(lap(contender, 1) for contender in contenders)
     calls = max(1, min(round(_LAP_SECONDS / slowest), _MOST_CALLS))
-    rounds = [[lap(contender, calls) for contender in contenders] for _ in range(_ROUNDS)]
-    return [statistics.median(laps) for laps in zip(*rounds, strict=True)]
+    turns = [[lap(contender, calls) for contender in contenders] for _ in range(rounds)]
+    return [statistics.median(laps) for laps in zip(*turns, strict=True)]
 
 
 def _wait_for(devices: Sequence[torch.device]) -> None:
