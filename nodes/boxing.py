@@ -28,6 +28,8 @@ CHAINED_TERMS = 384
 DOT_POSITIONS = 256
 # The sums that the direct kernel keeps in registers. It fills the FMA pipelines, and divides 3×3 taps.
 DOT_SUMS = 9
+# Or it keeps this many pairs, which with their operands fill the 16 registers of AVX.
+DOT_PAIRS = 6
 
 TOTAL_BYTES = 8
 PAIR_BYTES = 16

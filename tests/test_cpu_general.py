@@ -159,7 +159,7 @@ def test_offsets_pass_two_to_the_31(variant):
     ("x_shape", "w_shape", "geometry", "winner"),
     [
         ((8, 128, 56, 56), (128, 128, 3, 3), {}, "winograd"),
-        ((8, 192, 28, 28), (192, 1, 3, 3), {"groups": 192}, "direct_groups"),
+        ((8, 192, 28, 28), (192, 1, 3, 3), {"groups": 192}, ("direct_groups", "direct_rows")),
         ((8, 256, 28, 28), (256, 8, 3, 3), {"groups": 32}, "direct"),
         ((8, 1024, 14, 14), (256, 1024, 1, 1), {}, "implicit_gemm_im2col"),
         ((8, 128, 64, 64), (2, 128, 5, 5), {}, "implicit_gemm_col2im"),

@@ -10,8 +10,9 @@ from graphconv.devices import Device
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.batched_gemm import BatchedGemm
 from graphconv.nodes.boxed_stage import BoxedStage
-from graphconv.nodes.boxing import DOT_POSITIONS, DOT_SUMS, Boxing, Method
+from graphconv.nodes.boxing import DOT_PAIRS, DOT_POSITIONS, DOT_SUMS, Boxing, Method
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
+from graphconv.nodes.depthwise_rows import DepthwiseRows
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.filter_blocks import FilterBlocks
 from graphconv.nodes.range_scan import RangeScan
@@ -19,6 +20,7 @@ from graphconv.nodes.winograd_filter import WinogradFilter
 from graphconv.nodes.winograd_input import WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.nodes.winograd_weight_gradient import WinogradWeightGradient
+from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div, round_up
 from graphconv.tensors import TensorSpec
 
@@ -50,10 +52,13 @@ _RUN_SECONDS = 4e-9
 _PREFETCHED_PLANES = 16
 # Loading and storing or adding one vector: in im2col, in col2im, and for a float64 total.
 _VECTOR_SECONDS = 0.8e-9
-# The direct kernel's share of the peak, and the terms that would take as long as starting and storing a sum.
+# The direct kernel's share of the peak on single vectors, where pairs reach all of it; and the terms that
+# would take as long as starting and storing a sum.
 _DOT_EFFICIENCY = 0.85
 _DOT_START_TERMS = 4
 _PIECE_SECONDS = 1e-6
+# A depthwise product of two vectors, both of which are loaded.
+_TAP_SECONDS = 0.5e-9
 # Tiles within this stay in a core's own cache. Each value beyond it comes from the shared one.
 _PRIVATE_CACHE_BYTES = 512 << 10
 _SHARED_CACHE_SECONDS = 0.11e-9
@@ -85,6 +90,14 @@ def boxed_seconds(boxing: Boxing, workers: int, seconds_per_piece: float) -> flo
     in_python = boxing.boxes * boxing.blocks * _CALL_SECONDS * workers if boxing.method.uses_blas else 0.0
     waking = WAKE_SECONDS if workers > 1 else 0.0
     return max(ceil_div(boxing.units, workers) * one_unit, in_python) + waking + 2 * _CALL_SECONDS
+
+
+def depthwise_seconds(problem: ConvProblem, device: Device) -> float:
+    """One thread's time for all of a `DepthwiseRows`."""
+    points, taps = problem.y.size // problem.groups, math.prod(problem.filter_shape)
+    vectors = problem.y.size // LANES * (taps * _TAP_SECONDS + 2 * _VECTOR_SECONDS)
+    streaming = (problem.x.nbytes + problem.y.nbytes) * device.processors / device.bandwidth
+    return math.hypot(vectors + points * _RUN_SECONDS, streaming)
 
 
 def piece_seconds(boxing: Boxing, device: Device) -> float:
@@ -134,17 +147,14 @@ def _blas_seconds(boxing: Boxing, flops: float) -> float:
 
 def _dot_seconds(boxing: Boxing, flops: float) -> float:
     groups, _, targets = boxing.block
+    pairs, singles = divmod(ceil_div(targets, LANES), 2)
     if boxing.method is Method.GROUPS:
-        vectors = ceil_div(groups, LANES) * targets
-    else:
-        vectors = groups * ceil_div(targets, LANES)
+        groups, pairs, singles = ceil_div(groups, LANES), 0, targets
+    results, terms, starts = boxing.positions, boxing.terms, boxing.windows.phases
     if boxing.sums_positions:
-        starts = 2 * ceil_div(boxing.positions, DOT_POSITIONS)
-        products = round_up(boxing.terms, DOT_SUMS) * (boxing.positions + starts * _DOT_START_TERMS)
-    else:
-        starts = boxing.windows.phases
-        products = round_up(boxing.positions, DOT_SUMS) * (boxing.terms + starts * _DOT_START_TERMS)
-    return 2 * LANES * vectors * products / (flops * _DOT_EFFICIENCY)
+        results, terms, starts = terms, results, 2 * ceil_div(boxing.positions, DOT_POSITIONS)
+    sums = 2 * pairs * round_up(results, DOT_PAIRS) + singles * round_up(results, DOT_SUMS) / _DOT_EFFICIENCY
+    return 2 * LANES * groups * sums * (terms + starts * _DOT_START_TERMS) / flops
 
 
 class _Core:
@@ -154,7 +164,7 @@ class _Core:
         self._flops = device.fp32_flops / device.processors
         self._bandwidth = device.bandwidth / device.processors
         self._cache_bytes = device.cache_bytes
-        self._workers = workers
+        self._device, self._workers = device, workers
 
     def seconds(self, node: Node, units: int) -> float:
         share = units / node.extent
@@ -162,6 +172,8 @@ class _Core:
             return self._gemm_seconds(node, units)
         if isinstance(node, WinogradInput | WinogradOutput | WinogradFilter):
             return share * self._transform_seconds(node)
+        if isinstance(node, DepthwiseRows):
+            return share * depthwise_seconds(node.problem, self._device)
         if isinstance(node, FilterBlocks):
             return share * node.w.spec.size * _WEIGHT_SECONDS
         if isinstance(node, WinogradWeightGradient):

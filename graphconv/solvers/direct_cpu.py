@@ -1,4 +1,4 @@
-"""Direct convolution on the CPU, for groups too thin to make matrices that the BLAS is fast on."""
+"""Direct convolution on the CPU, for groups so thin that the BLAS would spend long on packing them."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,9 @@ from graphconv.nodes.windows import windows_of
 from graphconv.problems import ConvProblem, Direction
 from graphconv.solvers.base import Solver, Variant
 from graphconv.solvers.boxed_cpu import BoxedVariant
+from graphconv.solvers.depthwise_cpu import RowsVariant, takes_rows
 
-_MOST_THIN_CHANNELS = 32
+_MOST_THIN_CHANNELS = 128
 
 
 class CpuDirect(Solver):
@@ -30,3 +31,5 @@ class CpuDirect(Solver):
         yield BoxedVariant(self.name, Method.CHANNELS, problem, device)
         if problem.groups > 1:
             yield BoxedVariant(self.name, Method.GROUPS, problem, device)
+        if takes_rows(problem):
+            yield RowsVariant(problem, device)

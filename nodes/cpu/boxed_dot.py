@@ -4,6 +4,7 @@ One kernel serves every direction. It takes two tables of offsets into the sourc
 places it reads: one of the results, and one of the terms of each. A weight gradient swaps the two.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -11,11 +12,12 @@ from numba.core import cgutils
 
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.boxed_dot import BoxedDot
-from graphconv.nodes.boxing import DOT_POSITIONS, DOT_SUMS, PAIR_BYTES, Method
+from graphconv.nodes.boxing import DOT_PAIRS, DOT_POSITIONS, DOT_SUMS, PAIR_BYTES, Method
 from graphconv.nodes.cpu.box_tables import describe, job_at, phase_at
 from graphconv.nodes.cpu.boxes import close_box, listed_positions, open_box, regions_at
 from graphconv.nodes.cpu.compiling import kernel, primitive, routine
 from graphconv.nodes.cpu.conversions import FLOAT
+from graphconv.nodes.cpu.layout import VECTOR_BYTES
 from graphconv.nodes.cpu.strips import address_of
 from graphconv.nodes.cpu.tables import FIELD, FIELD_BYTES, pair_at
 from graphconv.nodes.cpu.totals import add_sums, part_pieces, store_gradient, unit_totals
@@ -23,6 +25,7 @@ from graphconv.nodes.cpu.transfers import clear, move
 from graphconv.nodes.cpu.vectors import (
     FLOATS,
     INTEGER,
+    emit_addresses,
     emit_load,
     emit_multiply_add,
     emit_splat,
@@ -53,41 +56,44 @@ def _emit_pair(builder: Any, table: Any, index: Any) -> tuple[Any, Any]:
     return emit_load(builder, address, FIELD), emit_load(builder, second, FIELD)
 
 
-@primitive(types.void, *[INTEGER] * 8)
-def _dot_some(
-    builder: Any,
-    results: Any,
-    last: Any,
-    terms: Any,
-    term_count: Any,
-    source: Any,
-    factors: Any,
-    target: Any,
-    broadcasts: Any,
-) -> None:
-    """One vector of each of the first DOT_SUMS results. Beyond `last`, that one is repeated."""
-    indices = [
-        builder.select(builder.icmp_signed("<", last, FIELD(index)), last, FIELD(index))
-        for index in range(DOT_SUMS)
-    ]
-    windows = [builder.add(source, _emit_pair(builder, results, index)[0]) for index in indices]
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in indices]
+def _dot_kernel(count: int, vectors: int) -> Callable[..., Any]:
+    """Neighbouring vectors of each of the first `count` results. Beyond `last`, that one is repeated."""
 
-    def add_terms(read: Any) -> None:
-        with cgutils.for_range(builder, term_count) as term:
-            in_window, in_factors = _emit_pair(builder, terms, term.index)
-            factor = emit_load(builder, builder.add(factors, in_factors))
-            for window, slot in zip(windows, sums, strict=True):
-                value = read(builder.add(window, in_window))
-                builder.store(emit_multiply_add(builder, value, factor, builder.load(slot)), slot)
+    def emit(builder: Any, results: Any, last: Any, terms: Any, term_count: Any, *operands: Any) -> None:
+        source, factors, target, broadcasts = operands
+        indices = [
+            builder.select(builder.icmp_signed("<", last, FIELD(index)), last, FIELD(index))
+            for index in range(count)
+        ]
+        windows = [builder.add(source, _emit_pair(builder, results, index)[0]) for index in indices]
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(vectors)] for _ in indices]
 
-    cases = (
-        lambda: add_terms(lambda address: emit_load(builder, address)),
-        lambda: add_terms(lambda address: emit_splat(builder, emit_load(builder, address, FLOAT))),
-    )
-    emit_switch(builder, broadcasts, cases)
-    for index, slot in zip(indices, sums, strict=True):
-        emit_store(builder, builder.add(target, _emit_pair(builder, results, index)[1]), builder.load(slot))
+        def neighbours(first: Any, offset: Any) -> list[Any]:
+            return emit_addresses(builder, builder.add(first, offset), FIELD(VECTOR_BYTES), vectors)
+
+        def add_terms(read: Any) -> None:
+            with cgutils.for_range(builder, term_count) as term:
+                in_window, in_factors = _emit_pair(builder, terms, term.index)
+                loaded = [emit_load(builder, address) for address in neighbours(factors, in_factors)]
+                for window, slots in zip(windows, sums, strict=True):
+                    value = read(builder.add(window, in_window))
+                    for factor, slot in zip(loaded, slots, strict=True):
+                        builder.store(emit_multiply_add(builder, value, factor, builder.load(slot)), slot)
+
+        cases = (
+            lambda: add_terms(lambda address: emit_load(builder, address)),
+            lambda: add_terms(lambda address: emit_splat(builder, emit_load(builder, address, FLOAT))),
+        )
+        emit_switch(builder, broadcasts, cases)
+        for index, slots in zip(indices, sums, strict=True):
+            addresses = neighbours(target, _emit_pair(builder, results, index)[1])
+            for address, slot in zip(addresses, slots, strict=True):
+                emit_store(builder, address, builder.load(slot))
+
+    return primitive(types.void, *[INTEGER] * 8)(emit)
+
+
+_dot_singles, _dot_pairs = _dot_kernel(DOT_SUMS, 1), _dot_kernel(DOT_PAIRS, 2)
 
 
 @routine(*[INTEGER] * 9)
@@ -103,19 +109,24 @@ def _dot(
     target: int,
 ) -> None:
     job = job_at(description, 0)
-    for index in range(job.vector_count):
-        vector = pair_at(job.vectors, index)
-        for first in range(0, result_count, DOT_SUMS):
-            _dot_some(
-                results + first * PAIR_BYTES,
-                result_count - 1 - first,
-                terms,
-                term_count,
-                source + vector.source,
-                factors + vector.other,
-                target + vector.other,
-                broadcasts,
-            )
+    index = 0
+    while index < job.vector_count:
+        vector, after = (
+            pair_at(job.vectors, index),
+            pair_at(job.vectors, min(index + 1, job.vector_count - 1)),
+        )
+        window, own, sums = source + vector.source, factors + vector.other, target + vector.other
+        # Two vectors of one group's channels share each value of the source, which halves the loads.
+        if broadcasts and after.source == vector.source and after.other == vector.other + VECTOR_BYTES:
+            for first in range(0, result_count, DOT_PAIRS):
+                some, last = results + first * PAIR_BYTES, result_count - 1 - first
+                _dot_pairs(some, last, terms, term_count, window, own, sums, 1)
+            index += 2
+        else:
+            for first in range(0, result_count, DOT_SUMS):
+                some, last = results + first * PAIR_BYTES, result_count - 1 - first
+                _dot_singles(some, last, terms, term_count, window, own, sums, broadcasts)
+            index += 1
 
 
 @kernel

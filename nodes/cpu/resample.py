@@ -13,6 +13,7 @@ from graphconv.nodes.cpu.blocks import Block, copy_block
 from graphconv.nodes.cpu.channel_runs import channel_run, has_channel_vectors
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
+from graphconv.nodes.cpu.resample_points import MOST_TAPS, resample_points, tap_weight
 from graphconv.nodes.cpu.strips import Strides, address_of, once_per_node, strides_of
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
@@ -43,7 +44,10 @@ class _Job(NamedTuple):
 
 
 def run(node: Resample, memory: Memory, span: Span) -> None:
-    _resample(*_job_of(node), address_of(memory, node.x), address_of(memory, node.y), *span)
+    in_vectors = has_channel_vectors(node.x.spec) and has_channel_vectors(node.y.spec)
+    lists_taps = in_vectors and math.prod(axis.most_taps for axis in node.axes) <= MOST_TAPS
+    resample = resample_points if lists_taps else _resample
+    resample(*_job_of(node), address_of(memory, node.x), address_of(memory, node.y), *span)
 
 
 @once_per_node
@@ -91,7 +95,7 @@ def _resample(
             for plane_tap in range(depth.count):
                 for row_tap in range(height.count):
                     source = corner + plane_tap * job.steps[0] + row_tap * job.steps[1]
-                    weight = float32(job.factor) * _weight(depth, plane_tap) * _weight(height, row_tap)
+                    weight = float32(job.factor) * tap_weight(depth, plane_tap) * tap_weight(height, row_tap)
                     if channels > LANES:
                         _take_wide_row(job, widths, first, points, source, weight, channels, totals)
                     else:
@@ -115,7 +119,7 @@ def _take_wide_row(
                 store(address, splat(job.fill))
         for tap in range(taps.count):
             source = row + taps.first * job.x.width + tap * job.steps[2]
-            weight = splat(row_weight * _weight(taps, tap))
+            weight = splat(row_weight * tap_weight(taps, tap))
             for address in range(totals, end, VECTOR_BYTES):
                 store(address, _take(job.takes_maximum, load(address), load_as(source, job.x.dtype), weight))
                 source += LANES * job.x.channel
@@ -136,15 +140,10 @@ def _take_narrow_row(
                 value = load_as(source, job.x.dtype)
             else:
                 value = gather_as(source, job.x.dtype, job.x.channel, channels)
-            total = _take(job.takes_maximum, total, value, splat(row_weight * _weight(taps, tap)))
+            total = _take(job.takes_maximum, total, value, splat(row_weight * tap_weight(taps, tap)))
             source, tap = source + job.steps[2], tap + 1
         store(totals, total)
         totals += VECTOR_BYTES
-
-
-@helper
-def _weight(taps: Any, tap: int) -> Any:
-    return taps.other_weight if tap else taps.first_weight
 
 
 @helper

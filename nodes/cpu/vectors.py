@@ -93,7 +93,7 @@ def emit_switch(builder: Any, code: Any, cases: Sequence[Callable[[], object]]) 
     builder.position_at_end(end)
 
 
-def _emit_widening_loads(builder: Any, addresses: Sequence[Any], dtype: Any, result: Any) -> list[Any]:
+def emit_widening_loads(builder: Any, addresses: Sequence[Any], dtype: Any, result: Any) -> list[Any]:
     slots = [cgutils.alloca_once(builder, result) for _ in addresses]
     narrow = shaped_like(result(ir.Undefined), HALF_WORD)
 
@@ -112,7 +112,7 @@ def _emit_widening_loads(builder: Any, addresses: Sequence[Any], dtype: Any, res
     return [builder.load(slot) for slot in slots]
 
 
-def _emit_narrowing_stores(builder: Any, addresses: Sequence[Any], dtype: Any, values: Sequence[Any]) -> None:
+def emit_narrowing_stores(builder: Any, addresses: Sequence[Any], dtype: Any, values: Sequence[Any]) -> None:
     def case(narrow: Callable[[Any, Any], Any]) -> Callable[[], None]:
         def emit() -> None:
             for address, value in zip(addresses, values, strict=True):
@@ -141,7 +141,7 @@ def store(builder: Any, address: Any, value: Any) -> None:
 
 @primitive(VECTOR, INTEGER, INTEGER)
 def load_as(builder: Any, address: Any, dtype: Any) -> Any:
-    return _emit_widening_loads(builder, [address], dtype, FLOATS)[0]
+    return emit_widening_loads(builder, [address], dtype, FLOATS)[0]
 
 
 @primitive(VECTOR, INTEGER, INTEGER, INTEGER, INTEGER)
@@ -151,24 +151,24 @@ def gather_as(builder: Any, address: Any, dtype: Any, step: Any, count: Any) -> 
     places = [builder.select(builder.icmp_signed("<", lane, count), lane, lanes[0]) for lane in lanes]
     addresses = [builder.add(address, builder.mul(place, step)) for place in places]
     vector = FLOATS(ir.Undefined)
-    for lane, value in zip(lanes, _emit_widening_loads(builder, addresses, dtype, FLOAT), strict=True):
+    for lane, value in zip(lanes, emit_widening_loads(builder, addresses, dtype, FLOAT), strict=True):
         vector = builder.insert_element(vector, value, lane)
     return vector
 
 
 @primitive(types.void, INTEGER, INTEGER, VECTOR)
 def store_as(builder: Any, address: Any, dtype: Any, value: Any) -> None:
-    _emit_narrowing_stores(builder, [address], dtype, [value])
+    emit_narrowing_stores(builder, [address], dtype, [value])
 
 
 @primitive(types.float32, INTEGER, INTEGER)
 def load_one(builder: Any, address: Any, dtype: Any) -> Any:
-    return _emit_widening_loads(builder, [address], dtype, FLOAT)[0]
+    return emit_widening_loads(builder, [address], dtype, FLOAT)[0]
 
 
 @primitive(types.void, INTEGER, INTEGER, types.float32)
 def store_one(builder: Any, address: Any, dtype: Any, value: Any) -> None:
-    _emit_narrowing_stores(builder, [address], dtype, [value])
+    emit_narrowing_stores(builder, [address], dtype, [value])
 
 
 @primitive(INTEGER, INTEGER)
@@ -206,7 +206,7 @@ def transpose_square(
     target_step: Any,
 ) -> None:
     """Lane j of the source's vector i becomes lane i of the target's vector j."""
-    rows = _emit_widening_loads(
+    rows = emit_widening_loads(
         builder, emit_addresses(builder, source, source_step, LANES), source_type, FLOATS
     )
     # Three rounds, each with shuffles that are one instruction on AVX.
@@ -222,7 +222,7 @@ def transpose_square(
                 _shuffle(builder, *pair, high),
             )
     columns = [rows[index] for index in (0, 2, 1, 3, 4, 6, 5, 7)]
-    _emit_narrowing_stores(builder, emit_addresses(builder, target, target_step, LANES), target_type, columns)
+    emit_narrowing_stores(builder, emit_addresses(builder, target, target_step, LANES), target_type, columns)
 
 
 def emit_splat(builder: Any, value: Any) -> Any:
@@ -251,13 +251,15 @@ def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any)
     return builder.select(builder.fcmp_ordered("<", left, right), chosen, otherwise)
 
 
-@primitive(VECTOR, VECTOR, VECTOR)
-def maximum(builder: Any, left: Any, right: Any) -> Any:
+def emit_maximum(builder: Any, left: Any, right: Any) -> Any:
     """NaN where either side is. A second select would let LLVM make it a masked store, which is slow."""
     words = shaped_like(left, WORD)
     ordered = builder.select(builder.fcmp_ordered("<", left, right), right, left)
     nans = builder.sext(builder.fcmp_unordered("uno", right, right), words)
     return builder.bitcast(builder.or_(builder.bitcast(ordered, words), nans), FLOATS)
+
+
+maximum = primitive(VECTOR, VECTOR, VECTOR)(emit_maximum)
 
 
 @primitive(VECTOR, VECTOR)
