@@ -97,7 +97,7 @@ def test_an_activation_lies_in_the_output_under_a_limit(device):
     shape = (1, 16, 48, 48)
     graph = diffusion_block(shape)
     assert not gcv.plan(graph, device=device)._schedule.lodgers
-    plan = gcv.plan(graph, device=device, workspace_limit=ACTIVATION * 3 // 2, algorithm="-winograd")
+    plan = gcv.plan(graph, device=device, workspace_limit=ACTIVATION * 3 // 2, algorithm="direct")
     assert plan.workspace_bytes <= ACTIVATION * 3 // 2
     assert [guest.name for guest in plan._schedule.lodgers] == ["normed_a"]
     run_and_compare(graph, plan, device, shape)
