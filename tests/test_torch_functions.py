@@ -231,6 +231,23 @@ def test_new_shapes_keep_the_cache_bounded_and_never_tune(monkeypatch, default_s
     assert not default_store.exists()
 
 
+def test_a_call_after_tuning_takes_the_tuned_choice():
+    x, w, _ = operands("cpu")
+    gct.conv2d(x, w)
+    gct.plans()[0].tune(trials=2)
+    gct.conv2d(x, w)
+    (choice,) = (row for row in gct.plans()[-1].explain() if row.chosen)
+    assert choice.measured_seconds > 0
+
+
+def test_the_cpu_takes_as_many_threads_as_pytorch_does():
+    x, w, _ = operands("cpu")
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        assert_close(gct.conv2d(x, w), F.conv2d(*widened(x, w)))
+        assert f"{threads} thread" in repr(gct.plans()[-1])
+
+
 def test_threads_do_not_share_a_workspace_at_once(device):
     cases = [operands(device) for _ in range(4)]
     results = {}

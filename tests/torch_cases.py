@@ -10,11 +10,14 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 @pytest.fixture(autouse=True)
 def strict_and_fresh():
-    """Seeded, with TF32 off, and with no plan left over from another test."""
+    """Seeded, with TF32 off and no plan left over. On such small tensors more threads would only spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     gct.clear_caches()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+    torch.set_num_threads(threads)
 
 
 def relative_error(result, expected):

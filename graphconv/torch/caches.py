@@ -36,7 +36,7 @@ _steps: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictiona
 
 def cached_runner(key: Hashable, make: Callable[[], Runner]) -> Runner:
     """One that holds no weights. The least recently used makes room."""
-    key = key, store.saves  # so that a call after tuning takes the tuned choice
+    key = key, _circumstances()
     with _lock:
         if (runner := _recent.get(key)) is not None:
             _recent.move_to_end(key)
@@ -62,7 +62,7 @@ def runner_holding(
     None if they have enough already: shapes that took turns would push each other out on every call.
     """
     _count_optimizer_steps()
-    state = [store.saves, *map(_state_of, weights)]
+    state = [_circumstances(), *map(_state_of, weights)]
     snapshots = _snapshots.setdefault(weights[0].untyped_storage(), {})
     place = user, weights[0].storage_offset()
     if place not in snapshots or snapshots[place].state != state:
@@ -94,6 +94,11 @@ def clear_caches() -> None:
 def release_memory() -> None:
     _snapshots.clear()
     workspace_of.cache_clear()
+
+
+def _circumstances() -> Hashable:
+    """A call after tuning takes the tuned choice, and one on the CPU as many threads as PyTorch now does."""
+    return store.saves, torch.get_num_threads()
 
 
 def _state_of(weight: Tensor) -> Hashable:
