@@ -1,6 +1,8 @@
 """Resampling on the CPU, in vectors across channels. A few points of a row are made on the stack."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from graphconv.nodes.cpu.channel_runs import channel_run, has_channel_vectors
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
 from graphconv.nodes.cpu.resample_points import MOST_TAPS, resample_points, tap_weight
+from graphconv.nodes.cpu.resample_rows import resample_rows, sliding_runs
 from graphconv.nodes.cpu.strips import Strides, address_of, once_per_node, strides_of
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
@@ -29,6 +32,8 @@ from graphconv.nodes.cpu.vectors import (
 )
 from graphconv.nodes.resample import Resample
 
+# With fewer in a row, starting on each channel takes longer than gathering across the channels.
+_FEWEST_ROW_TAPS = 96
 _TAPS = np.dtype([("first", "i4"), ("count", "i4"), ("first_weight", "f4"), ("other_weight", "f4")])
 
 
@@ -44,10 +49,20 @@ class _Job(NamedTuple):
 
 
 def run(node: Resample, memory: Memory, span: Span) -> None:
-    in_vectors = has_channel_vectors(node.x.spec) and has_channel_vectors(node.y.spec)
-    lists_taps = in_vectors and math.prod(axis.most_taps for axis in node.axes) <= MOST_TAPS
-    resample = resample_points if lists_taps else _resample
-    resample(*_job_of(node), address_of(memory, node.x), address_of(memory, node.y), *span)
+    _kernel_of(node)(*_job_of(node), address_of(memory, node.x), address_of(memory, node.y), *span)
+
+
+@once_per_node
+def _kernel_of(node: Resample) -> Callable[..., None]:
+    x, y = node.x.spec, node.y.spec
+    taps = math.prod(axis.most_taps for axis in node.axes)
+    if taps > MOST_TAPS:
+        return _resample
+    if has_channel_vectors(x) and has_channel_vectors(y):
+        return resample_points
+    has_long_rows = x.strides[-1] == y.strides[-1] == 1 and taps * y.shape[-1] >= _FEWEST_ROW_TAPS
+    edges = sliding_runs(_job_of(node)[-1]) if has_long_rows else None
+    return _resample if edges is None else functools.partial(resample_rows, edges)
 
 
 @once_per_node

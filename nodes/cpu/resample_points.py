@@ -33,7 +33,7 @@ def resample_points(
             width, target = widths[w], line + w * job.y.width
             pattern = int64(width.count), width.first_weight, width.other_weight
             if pattern != listed_for:
-                listed_for, listed = pattern, _list_taps(taps, job.steps, job.factor, depth, height, width)
+                listed_for, listed = pattern, list_taps(taps, job.steps, job.factor, depth, height, width)
             if listed:
                 source = corner + width.first * job.x.width
                 join_taps(taps, listed, how, 0, source, job.x.dtype, target, job.y.dtype, job.channels)
@@ -44,7 +44,7 @@ def resample_points(
 
 
 @helper
-def _list_taps(taps: int, steps: tuple[int, ...], factor: float, depth: Any, height: Any, width: Any) -> int:
+def list_taps(taps: int, steps: tuple[int, ...], factor: float, depth: Any, height: Any, width: Any) -> int:
     listed = 0
     for i in range(depth.count):
         for j in range(height.count):

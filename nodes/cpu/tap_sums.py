@@ -1,20 +1,21 @@
-"""One point of a channels-last result from a list of taps, a few vectors of channels at a time in registers.
+"""Neighbouring values of a result from one list of taps, a few vectors at a time in registers.
 
-A list is a table of pairs: where a tap's channels start in the source, and what they are multiplied by.
+They are a point's channels, or where rows lie together, a channel's points. A list is a table of pairs:
+where a tap's values start in the source, and what they are multiplied by.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
+from numba import float32, types
 from numba.core import cgutils
 
 from graphconv.nodes.boxing import PAIR_BYTES
 from graphconv.nodes.cpu.compiling import helper, primitive
 from graphconv.nodes.cpu.conversions import FLOAT
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
-from graphconv.nodes.cpu.tables import FIELD, FIELD_BYTES
+from graphconv.nodes.cpu.tables import FIELD, FIELD_BYTES, pair_at
 from graphconv.nodes.cpu.vectors import (
     FLOAT32,
     FLOATS,
@@ -27,6 +28,7 @@ from graphconv.nodes.cpu.vectors import (
     emit_splat,
     emit_switch,
     emit_widening_loads,
+    load_one,
 )
 
 # A pair's second field holds a float, or the offset of a factor for each channel, or nothing.
@@ -93,3 +95,16 @@ def join_taps(
         own, read, write = factors + done * FLOAT_BYTES, x + done * x_size, y + done * y_size
         _join_one(taps, count, how, own, read, x_type, x_step, write, y_type, y_step)
         done += LANES
+
+
+@helper
+def join_taps_of_one(taps: int, count: int, how: int, x: int, x_type: int) -> Any:
+    """By weight or the maximum, for a value that fills no vector."""
+    total = float32(-math.inf if how == MAXIMUM else -0.0)
+    for tap in range(count):
+        value = load_one(x + pair_at(taps, tap).source, x_type)
+        if how != MAXIMUM:
+            total += value * load_one(taps + tap * PAIR_BYTES + FIELD_BYTES, FLOAT32)
+        elif value > total or math.isnan(value):
+            total = value
+    return total

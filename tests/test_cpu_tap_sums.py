@@ -1,5 +1,6 @@
-"""The CPU's kernels that sum lists of taps: depthwise rows, and channels-last resampling."""
+"""The CPU's kernels that sum lists of taps: depthwise rows, and resampling."""
 
+import numpy as np
 import pytest
 
 import graphconv as gcv
@@ -44,3 +45,20 @@ def test_channels_last_resampling_matches_the_reference(channels):
     graph.output("padded", graph.pad(x, (2, 1, 1, -3), value=0.5))
     plan = gcv.plan(graph, device="cpu")
     assert_matches_reference(graph, run_poisoned(plan, inputs, "cpu"), inputs, 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 4e-3)])
+def test_resampling_along_rows_matches_the_reference(dtype, tolerance):
+    graph, inputs = gcv.Graph(), {"x": normal((3, 31, 31, 99), dtype)}
+    x = graph.input("x", inputs["x"].shape, dtype)
+    graph.output("maxima", graph.max_pool(x, 3, stride=(2, 1), padding=1))
+    graph.output("means", graph.avg_pool(x, 3, stride=1, padding=1, count_include_pad=False))
+    graph.output("global", graph.adaptive_avg_pool(x, 1))
+    graph.output("padded", graph.pad(x, (2, 9, 1, -3), value=0.5))
+    graph.output("circular", graph.pad(x, (9, 2, 0, 1), mode="circular"))
+    plan = gcv.plan(graph, device="cpu", threads=2)
+    assert_matches_reference(graph, run_poisoned(plan, inputs, "cpu"), inputs, tolerance)
+
+    inputs["x"][0, 0, 0, [0, 30]] = np.nan
+    spoiled = np.isnan(plan.run(inputs)["maxima"].astype(np.float32))
+    assert np.argwhere(spoiled).tolist() == [[0, 0, 0, w] for w in (0, 1, 29, 30, 31)]
