@@ -35,13 +35,6 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
 
   static Pack load(const T* address) { return *reinterpret_cast<const Pack*>(address); }
 
-  // For a value's last use: its cache line is the first to make room.
-  static Pack load_once(const T* address) {
-    using Bits = Either<sizeof(Pack) == 16, uint4, Either<sizeof(Pack) == 8, uint2, Word>>;
-    const Bits bits = __ldcs(reinterpret_cast<const Bits*>(address));
-    return reinterpret_cast<const Pack&>(bits);
-  }
-
   void store(T* address) const { *reinterpret_cast<Pack*>(address) = *this; }
 
   static Pack rounded(const float (&values)[N]) {

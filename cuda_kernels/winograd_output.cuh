@@ -47,7 +47,7 @@ inline void transform_from_m(const Arguments& args, int row, int column, float (
   const Product* address = args.m + args.layout.offset(row, column);
 #pragma unroll
   for (int position = 0; position < SOURCE; ++position, address += args.layout.position_stride)
-    tile[position] = STREAMS ? Pack<Product, LANES>::load_once(address) : Pack<Product, LANES>::load(address);
+    tile[position] = Pack<Product, LANES>::load(address);
 
   const int scale_row = SCALED_BY_SAMPLE ? row / args.tiles_per_sample * args.exponents_per_sample : row;
   int exponents[LANES] = {};
@@ -84,9 +84,7 @@ template <class Visit> inline void finish_tile(const Arguments& args, int row, i
   if constexpr (HAS_RESIDUAL)
     window.for_each(args.residual + channel * args.residual_strides.channel, args.residual_strides,
                     [&](int position, const Result* address, bool inside) {
-                      if (inside)
-                        residuals[position] =
-                            STREAMS ? Pack<Result, LANES>::load_once(address) : Pack<Result, LANES>::load(address);
+                      if (inside) residuals[position] = Pack<Result, LANES>::load(address);
                     });
 
   float values[LANES][TARGET];

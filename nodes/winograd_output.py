@@ -67,7 +67,6 @@ class WinogradOutput(WinogradStage):
     # A GPU can gather these from a channels-last y, in a span of all the tiles.
     moments: GatheredMoments | None = None
     peaks: Buffer | None = None
-    streams: bool = False  # M and the residual leave a GPU's cache as soon as they are read
 
     @property
     def absorbed(self) -> Sequence[str]:
@@ -141,7 +140,6 @@ class WinogradOutput(WinogradStage):
             "SCALED_BY_SAMPLE": self.exponents_per_sample > 0,
             "GATHERS_MOMENTS": self.moments is not None,
             "GATHERS_PEAKS": self.peaks is not None,
-            "STREAMS": self.streams,
             "LANES": lanes,
             "BLOCK_TILES": block[1],
         }

@@ -82,6 +82,7 @@ CASES = {
     "small image": ((5, 24, 7, 7), lambda net: tower(net, 44), [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "small image, in clusters": ((3, 328, 4, 8), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "small image, many tiles": ((270, 16, 14, 14), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
+    "small image, one crowded wave": ((100, 16, 8, 8), tower, [IN, "gemm", OUT] * 4),
     "large image": (LARGE, lambda net: net.layer(net.layer(net.x)), [IN, "gemm", OUT] * 2),
 }
 

@@ -411,17 +411,18 @@ def test_a_variant_that_this_layer_lacks_may_be_excluded_or_listed(target, absen
 
 
 def test_every_name_that_is_offered_is_known():
-    rng, names = random.Random(0), set()
+    rng, names, targets = random.Random(0), set(), (PRESETS["h100"], describe_cpu(2))
     for _ in range(12):
-        for problem, target in itertools.product(random_problems(rng), (PRESETS["h100"], describe_cpu(2))):
+        for problem, target in itertools.product(random_problems(rng), targets):
             names |= {offer.name for offer in offers(problem, target)}
     for dtype, groups in itertools.product((DType.INT8, DType.FLOAT16), (1, 8, 64)):
         shapes = (8, 64, 30, 30), (64, 64 // groups, 3, 5)
         for last in (True, False):
             x, w = (TensorSpec.activations(shape, dtype, channels_last=last) for shape in shapes)
-            for problem in in_each_direction(x, w, groups=groups):
-                names |= {offer.name for offer in offers(problem, PRESETS["h100"])}
-    assert {name.rpartition("_")[2] for name in names} >= {"folded", "pieces", "sliding", "repacked", "wgmma"}
+            for problem, target in itertools.product(in_each_direction(x, w, groups=groups), targets):
+                names |= {offer.name for offer in offers(problem, target)}
+    endings = {name.rpartition("_")[2] for name in names}
+    assert endings >= {"folded", "pieces", "sliding", "repacked", "wgmma", "rows"}
     assert names <= known_patterns()
 
 

@@ -26,6 +26,7 @@ from graphconv.solvers.gpu_cost import LAUNCH_SECONDS
 
 # An image of at most this many points passes from one layer to the next in shared memory.
 MOST_SMALL_IMAGE_POINTS = 256
+_JOINING_SHARE = 0.4
 
 
 class Savings(NamedTuple):
@@ -63,10 +64,11 @@ def find_savings(program: Program, device: Device) -> dict[Operation, Savings]:
         # A prologue saves two passes, and costs about one in arithmetic on overlapping tiles.
         takes_over = _is_prologue(before) and len(readers[conv.first]) == 1
         gathers = any(isinstance(reader, Normalization) and reader.mean is None for reader in after)
-        is_small = _is_small_winograd(conv)
+        # Two kernels would pass a small image through L2, so joining them saves much less than a pass.
+        joins = _JOINING_SHARE * _is_small_winograd(conv)
         return Savings(
-            one_pass(conv.first) * (takes_over or (is_small and _is_small_winograd(before))),
-            one_pass(conv.result) * (gathers or (is_small and any(map(_is_small_winograd, after)))),
+            one_pass(conv.first) * (takes_over or joins * _is_small_winograd(before)),
+            one_pass(conv.result) * (gathers or joins * any(map(_is_small_winograd, after))),
         )
 
     return {conv: savings(conv) for conv in program.operations if isinstance(conv, Convolution)}

@@ -17,7 +17,7 @@ _FAMILIES = (
     (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
     (["implicit_gemm"], ["int8_mma", "tf32_wgmma", "im2col", "col2im"]),
     (["direct"], ["fp32", "int32"], ["", "repacked", "sliding"]),
-    (["direct"], ["channels", "groups"]),
+    (["direct"], ["channels", "groups", "rows"]),
 )
 
 

@@ -1,7 +1,6 @@
 """On a small image, one kernel does a layer's output transform and the next layer's input transform."""
 
 import math
-from dataclasses import replace
 
 from graphconv.nodes.winograd_between import WinogradBetween
 from graphconv.nodes.winograd_input import Prologue, WinogradInput
@@ -10,7 +9,7 @@ from graphconv.planning.node_fusion.flow import Flow, is_same_tensor
 from graphconv.planning.savings import MOST_SMALL_IMAGE_POINTS
 
 _MOST_CLUSTER = 8
-_STREAMS = True
+_AMPLE_WAVES, _SPARSE_WAVE = 2, 0.5
 _FIRST_WITH_CLUSTERS = (9, 0)
 
 
@@ -24,13 +23,14 @@ def join_transforms(flow: Flow) -> None:
             continue
         between = WinogradBetween(
             operation=producer.operation,
-            output=replace(producer, streams=_STREAMS),
+            output=producer,
             input=transform,
             writes_y=not flow.serves_only(transform.x, transform),
             most_cluster=_MOST_CLUSTER if device.compute_capability >= _FIRST_WITH_CLUSTERS else 1,
         )
-        # Unless there are blocks to spare, tiles taken in turns lose to two kernels that take all at once.
-        is_parallel = between.turns == 1 or producer.tiling.batch * between.cluster >= 2 * device.processors
+        # Its blocks are large and slow, so it pays only where they come in many waves, or all at once.
+        waves = producer.tiling.batch * between.cluster / device.processors
+        is_parallel = waves >= _AMPLE_WAVES or (waves <= _SPARSE_WAVE and between.turns == 1)
         if is_parallel and 2 * between.image_bytes <= device.shared_memory_bytes:
             flow.remove(transform)
             flow.exchange(producer, between)
