@@ -143,13 +143,15 @@ class Reader {
 
 using Fragment = unsigned[4];
 
-// first · factor + second, on pairs of 16-bit values, rounded once.
+// first · factor + second, on pairs of 16-bit values, rounded once. The result has an operand of its own: with
+// `second` updated in place, NVRTC 13.3 and later wait for each product that reads it.
 inline unsigned pair_fma(unsigned first, unsigned factor, unsigned second) {
+  unsigned result;
   if constexpr (IS_SAME<Operand, float16>)
-    asm volatile("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(second) : "r"(first), "r"(factor));
+    asm volatile("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(first), "r"(factor), "r"(second));
   else
-    asm volatile("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(second) : "r"(first), "r"(factor));
-  return second;
+    asm volatile("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(first), "r"(factor), "r"(second));
+  return result;
 }
 
 // `gain` is a pair of ones, or of halves.
