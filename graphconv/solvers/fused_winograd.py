@@ -70,7 +70,7 @@ class FusedVariant(TiledVariant[FusedTile]):
 
     @property
     def tiles(self) -> Sequence[FusedTile]:
-        return fused_tiles(self.problem, round_up(self.problem.group_in_channels, CHUNK), self.device)
+        return fused_tiles(self.problem, self.device)
 
     @property
     def error(self) -> float:

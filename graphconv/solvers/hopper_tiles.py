@@ -12,6 +12,7 @@ from graphconv.engines import Engine
 from graphconv.nodes.fused_grid import FusedGrid, upright
 from graphconv.nodes.hopper_config import BLOCK_COLUMNS, LINE_BYTES, FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper_gemm import StackShape
+from graphconv.nodes.operand_pack import CHUNK
 from graphconv.problems import ConvProblem
 from graphconv.sizes import ceil_div, round_up
 from graphconv.solvers import hopper_cost
@@ -107,8 +108,8 @@ def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
 
 
 @functools.lru_cache(maxsize=256)
-def fused_tiles(problem: ConvProblem, tap_terms: int, device: Device) -> list[FusedTile]:
-    grids = fused_grids(problem)
+def fused_tiles(problem: ConvProblem, device: Device) -> list[FusedTile]:
+    grids, tap_terms = fused_grids(problem), round_up(problem.group_in_channels, CHUNK)
     is_whole = problem.groups == 1
     lines = line_lengths(2 * (max(tap_terms, 32) if is_whole else tap_terms), ends_in_zeros=is_whole)
     tiles = itertools.starmap(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphconv.devices import Device
-from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.nodes.elementwise import ElementwiseMap
 from graphconv.nodes.range_scan import can_scan
 from graphconv.nodes.transposing_copy import TransposingCopy, Transposition
@@ -14,24 +14,18 @@ from graphconv.tensors import TensorSpec
 _ELEMENTS_PER_THREAD = 1 << 17
 
 
-def elementwise_step(node: ElementwiseMap, device: Device) -> Step:
-    workers = 1 if device.is_gpu else max(1, min(device.processors, node.extent // _ELEMENTS_PER_THREAD))
-    return Step.whole(node, workers)
+def copy_node(operation: str, label: str, source: Buffer, target: Buffer, device: Device) -> Node:
+    """Between buffers, or views of them, of one shape."""
+    is_plain = source.spec.dtype is target.spec.dtype and source.spec.size
+    if device.is_gpu and is_plain and Transposition(source.spec, target.spec).pays:
+        return TransposingCopy(operation=operation, label=label, source=source, target=target)
+    return ElementwiseMap(operation=operation, label=label, operands=(source,), y=target)
 
 
 def copy_step(site: Site, label: str, source: Buffer, target: Buffer, device: Device) -> Step:
-    """Between buffers, or views of them, of one shape."""
-    if (
-        device.is_gpu
-        and source.spec.dtype is target.spec.dtype
-        and Transposition(source.spec, target.spec).pays
-    ):
-        return Step.whole(
-            TransposingCopy(operation=site.operation, label=label, source=source, target=target)
-        )
-    return elementwise_step(
-        ElementwiseMap(operation=site.operation, label=label, operands=(source,), y=target), device
-    )
+    node = copy_node(site.operation, label, source, target, device)
+    workers = 1 if device.is_gpu else max(1, min(device.processors, node.extent // _ELEMENTS_PER_THREAD))
+    return Step.whole(node, workers)
 
 
 def with_dense_samples(site: Site, device: Device) -> tuple[Site, list[Step]]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from graphconv.devices import Device
 from graphconv.names import UniqueNames
 from graphconv.nodes.base import Buffer, Node, Step
-from graphconv.nodes.elementwise import ElementwiseMap
-from graphconv.nodes.transposing_copy import TransposingCopy, Transposition
 from graphconv.operations import Value
+from graphconv.solvers.rearranging import copy_node
 from graphconv.tensors import TensorSpec
 
 # Waking another thread takes about as long as one needs to move this much.
@@ -36,12 +35,7 @@ class Place:
         ]
 
     def copy(self, source: Buffer, target: Buffer, label: str = "") -> list[Step]:
-        is_plain = source.spec.dtype is target.spec.dtype and source.spec.size
-        if self.device.is_gpu and is_plain and Transposition(source.spec, target.spec).pays:
-            return self.steps(
-                TransposingCopy(operation=self.operation, label=label, source=source, target=target)
-            )
-        return self.steps(ElementwiseMap(operation=self.operation, label=label, operands=(source,), y=target))
+        return self.steps(copy_node(self.operation, label, source, target, self.device))
 
 
 def flatten_space(buffer: Buffer) -> Buffer:
