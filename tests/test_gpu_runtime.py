@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import graphconv as gcv
+import graphconv.torch as gct
 from tests.harness import assert_matches_reference, conv_graph, normal, residual_tower, to_torch
 
 pytestmark = pytest.mark.gpu
@@ -276,6 +277,20 @@ def test_too_little_memory_names_the_mend_and_the_mend_works(graph, plan):
         del hog
         torch.cuda.empty_cache()
     assert_right(graph, plan.run({"x": on_gpu()})["y"])
+
+
+def test_a_converted_layer_takes_memory_that_pytorch_holds_idle():
+    layer = torch.nn.Conv2d(2048, 2048, 3, padding=1, device="cuda", dtype=torch.float16)  # 72 MiB
+    x = torch.randn(1, 2048, 4, 4, device="cuda", dtype=torch.float16)
+    with torch.no_grad():
+        expected = layer(x)
+        gct.convert(layer, cache_weights=True)
+        torch.cuda.empty_cache()
+        torch.empty(torch.cuda.mem_get_info()[0] - (32 << 20), dtype=torch.uint8, device="cuda")
+        try:
+            assert (layer(x) - expected).float().norm() < 2e-3 * expected.float().norm()
+        finally:
+            torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("channels_last", [True, False])

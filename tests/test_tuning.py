@@ -41,14 +41,17 @@ def test_a_tuned_plan_is_right_and_its_choice_is_remembered(device):
     assert again.reason == "from the tuning store"
 
 
-def test_a_tower_is_tuned_within_its_workspace_limit(device):
-    graph, x = residual_tower(shape=X.shape), {"x": X}
-    limit = 2 * X.nbytes + (200 << 10)
+@pytest.mark.parametrize(("batch", "spare_kib", "is_sliced"), [(1, 150, True), (2, 250, False)])
+def test_a_tower_is_tuned_within_its_workspace_limit(device, batch, spare_kib, is_sliced):
+    """One sample must be sliced to fit. Two fit if they take turns."""
+    graph, x = residual_tower(shape=X[:batch].shape), {"x": X[:batch]}
+    limit = 2 * X[:batch].nbytes + (spare_kib << 10)
     plan = gcv.plan(graph, device=device, algorithm="winograd_4x4", workspace_limit=limit)
     tuned = plan.tune(x, trials=3)
     winners = [row for row in tuned.explain() if row.chosen]
-    assert len(winners) == 4
-    assert all(row.reason.startswith("tuned") and "sliced" in row.reason for row in winners)
+    assert len(winners) == 4 * batch
+    assert all(row.reason.startswith("tuned") for row in winners)
+    assert all("sliced" in row.reason for row in winners) == is_sliced
     assert tuned.workspace_bytes <= limit
     assert_matches_reference(graph, run_poisoned(tuned, x, device), x, 2e-5)
 

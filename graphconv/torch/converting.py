@@ -63,8 +63,9 @@ def convert(
     )
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise InvalidValueError("convert: the model has lazy modules without shapes: run it once first")
-    convolutions = list(filter(modules.is_convolution, model.modules()))
-    layers = list(filter(modules.can_be_swapped, convolutions))
+    convolutions = filter(modules.is_convolution, model.modules())
+    refusals = {layer: modules.refusal_to_swap(layer) for layer in convolutions}
+    layers = [layer for layer, reason in refusals.items() if reason is None]
     if example_inputs is None:
         choices = dict.fromkeys(layers, LayerChoice(True, "not timed: there were no example inputs"))
     else:
@@ -75,12 +76,11 @@ def convert(
             for layer, earlier in before.items():
                 modules.swap(layer, earlier)
             release_memory()  # which the layers that lost may have taken
-    for layer in convolutions:
-        if layer in choices:
+    for layer, reason in refusals.items():
+        if reason is None:
             modules.swap(layer, options if choices[layer].converted else None)
-        subclass = LayerChoice(False, f"{type(layer).__name__} is a subclass, which may compute anything")
         # As plain data, so that a model with no converted layer unpickles without graphconv.
-        vars(layer)[_CHOICE] = dict(vars(choices.get(layer, subclass)))
+        vars(layer)[_CHOICE] = dict(vars(choices[layer] if reason is None else LayerChoice(False, reason)))
     return model
 
 

@@ -90,9 +90,12 @@ def is_convolution(module: nn.Module) -> bool:
     return isinstance(module, tuple(_OURS))
 
 
-def can_be_swapped(module: nn.Module) -> bool:
-    """A subclass may compute anything."""
-    return _own_class(module) in _OURS.keys() | _THEIRS.keys()
+def refusal_to_swap(module: nn.Module) -> str | None:
+    if _own_class(module) not in _OURS.keys() | _THEIRS.keys():
+        return f"{type(module).__name__} is a subclass, which may compute anything"
+    if "forward" in vars(module):
+        return "its forward has been replaced, and may compute anything"
+    return None
 
 
 def options_of(module: nn.Module) -> LayerOptions | None:

@@ -11,11 +11,13 @@ All take (first, second, bias, extent, stride, padding, dilation, groups, algori
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from graphconv.graph import Graph
 from graphconv.operations import Value
@@ -39,6 +41,8 @@ _SCHEMA = (
 )
 # Inductor's own CUDA graphs allow no allocation to outlive their warm-up, as a stream's workspace does.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+# The gradients of `is_grads_batched` and of vectorised Jacobians. The dispatcher takes them one at a time.
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 class Settings(NamedTuple):
@@ -84,6 +88,8 @@ def is_eager(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
         or type(second) not in PLAIN_TYPES
         or (bias is not None and type(bias) not in PLAIN_TYPES)
         or first.is_meta
+        or _is_batched(first)
+        or _is_batched(second)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
@@ -209,6 +215,16 @@ def _overhangs(filter_shape: Sequence[int], settings: Settings) -> list[int]:
     return [(taps - 1) * step + 1 - before - after for taps, step, (before, after) in axes]
 
 
+def _flops(kind: str, first: torch.Size, second: torch.Size, *_: Any, out_shape: torch.Size) -> int:
+    """A direct sum's, as PyTorch counts its own: every weight meets every window once."""
+    weight, windows = {
+        CONV: (second, out_shape),
+        CONV_TRANSPOSE: (second, first),
+        CONV_BACKWARD_WEIGHTS: (out_shape, second),
+    }[kind]
+    return 2 * math.prod(weight) * windows[0] * math.prod(windows[2:])
+
+
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     first, second, bias, *arguments = inputs
     _save(ctx, first, second, bias, Settings.of(arguments))
@@ -229,7 +245,10 @@ def _save(ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, settings
 def _gradients(kind: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (first, second), (first_shape, second_shape) = ctx.saved_tensors, ctx.shapes
     settings, needs = ctx.settings, ctx.needs_input_grad
-    grad = grad.contiguous(memory_format=ctx.order)  # once, for both of its readers
+    if grad._is_zerotensor():  # as sgn's gradient is, which has no memory
+        grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    if not _is_batched(grad):
+        grad = grad.contiguous(memory_format=ctx.order)  # once, for both of its readers
     of_first = of_second = of_bias = None
     if needs[2]:
         of_bias = grad.sum([0, *range(2, grad.ndim)], dtype=ctx.bias_dtype)
@@ -283,3 +302,4 @@ for _kind in (CONV, CONV_TRANSPOSE, CONV_BACKWARD_WEIGHTS):
     torch.library.register_kernel(_name, None, functools.partial(_kernel, _kind))
     torch.library.register_fake(_name, functools.partial(_empty_result, _kind))
     torch.library.register_autograd(_name, functools.partial(_backward, _kind), setup_context=_setup_context)
+    register_flop_formula(getattr(torch.ops.graphconv, _kind))(functools.partial(_flops, _kind))

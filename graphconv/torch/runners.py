@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
+from graphconv.errors import OutOfMemoryError
 from graphconv.graph import Graph
 from graphconv.nodes.launches import POINTER_ALIGNMENT
 from graphconv.planning.options import PlanOptions
@@ -32,7 +33,14 @@ class Runner:
             constant_limit=None, fuse=True, gemm="auto", tuning_store=None,
         )  # fmt: skip
         self.plan = plan_graph(graph, target, options, shares_workspace=is_cpu)
-        self._schedule, executor = started(self.plan)
+        try:
+            self._schedule, executor = started(self.plan)
+        except OutOfMemoryError:
+            if is_cpu or torch.cuda.is_current_stream_capturing():
+                raise
+            # A plan's constants come from the driver, and PyTorch's allocator may sit on idle memory.
+            torch.cuda.empty_cache()
+            self._schedule, executor = started(self.plan)
         self._gpu_executor = None if is_cpu else cast("CudaExecutor", executor)
         self._device = device
         self._inputs = [buffer.spec for buffer in self._schedule.inputs.values()]
