@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import graphconv.torch as gct
 from benchmarks.models import DiffusionBlock, ResNetBlock, UNet3d, with_random_norms
@@ -81,6 +82,12 @@ def returns_equal_values_apart(x, first, second):
     return h, same
 
 
+def reshapes_a_result_in_place(x, first, second):
+    h = first(second(x).relu())
+    flat = h.view(2, -1) + 1
+    return flat, h.transpose_(1, 3).unsqueeze_(0)
+
+
 def elementwise(x, first, second):
     h = 0.5 * F.gelu(first(x), approximate="tanh") - 0.25
     h = torch.cat([h.sigmoid() * h, F.leaky_relu(h, 0.2), F.relu6(h) / 3, F.hardtanh(h), h.clamp(min=0)], 0)
@@ -106,6 +113,9 @@ FUNCTIONS = {
     "changes its input midway": (changes_its_input_midway, 2),
     "changes a result through a view": (changes_a_result_through_a_view, 2),
     "returns equal values apart": (returns_equal_values_apart, 1),
+    "reshapes a result in place": (reshapes_a_result_in_place, 1),
+    "vmap": (lambda x, first, second: torch.vmap(lambda x: first(x).relu())(x[None]), 0),
+    "nearest by a fraction": (lambda x, f, s: F.interpolate(f(x), scale_factor=2.05), 1),
     "elementwise": (elementwise, 1),
     "resampling": (resampling, 1),
 }
@@ -117,6 +127,30 @@ def test_plans_are_as_large_as_they_can_be_and_match_eager(name):
     model = Around(function)
     assert_as_eager(compiled(model), model, torch.randn(2, 8, 10, 10))
     assert len(gct.plans()) == plans
+
+
+def test_tangents_are_left_to_pytorch(monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # or make_dual spends seconds on scripting
+
+    def tangent(x, first, second):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(first(forward_ad.make_dual(x, x * x))).tangent
+
+    model = Around(tangent)
+    assert_as_eager(compiled(model), model, torch.randn(2, 8, 10, 10))
+
+
+def test_arguments_may_overlap_where_the_traced_ones_did_not():
+    layer, x = nn.Conv2d(8, 8, 1), torch.randn(2, 8, 4, 4)
+
+    def doubles_one(x, other):
+        h = layer(x)
+        other.mul_(2)
+        return h.relu()
+
+    fast, expected = compiled(doubles_one), layer(x).relu()
+    fast(x, x.clone())
+    assert_close(fast(x, x[:]), expected)
 
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])

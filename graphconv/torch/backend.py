@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.autograd import forward_ad
 
 from graphconv.errors import InvalidValueError
 from graphconv.sizes import truth_value
 from graphconv.torch.options import parse_options
 from graphconv.torch.partitioning import find_runs, is_convolution
 from graphconv.torch.subgraphs import Subgraph
-from graphconv.torch.translation import example_of
+from graphconv.torch.translation import example_of, target_name
 
 _DEFAULTS = {"algorithm": "auto", "tolerance": None, "workspace_limit": None, "cache_weights": False}
 _QUERIES = (
@@ -43,6 +44,8 @@ def compile_graph(
         raise InvalidValueError(f"{what}: option {min(unknown)!r} is unknown: use {', '.join(_DEFAULTS)}")
     cache_weights = truth_value(given.pop("cache_weights"), f"{what}: cache_weights")
     parsed = parse_options(what, **given)
+    if _is_transformed(module.graph):
+        return module
     if any(is_convolution(node) and example_of(node).requires_grad for node in module.graph.nodes):
         warnings.warn(
             f"{what} is for inference, and leaves to PyTorch what needs gradients: "
@@ -55,6 +58,16 @@ def compile_graph(
         nodes[-1]: Subgraph(nodes, parsed, cache_weights) for nodes in find_runs(module.graph, parsed)
     }
     return fx.GraphModule(module, _with_calls(module.graph, subgraphs))
+
+
+def _is_transformed(graph: fx.Graph) -> bool:
+    """By torch.func or forward-mode differentiation, whose batch axes and tangents a plan would drop."""
+    tensors = [example for example in map(example_of, graph.nodes) if isinstance(example, Tensor)]
+    return (
+        forward_ad._current_level >= 0
+        or any(target_name(node) == "_enter_dual_level" for node in graph.nodes)
+        or any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+    )
 
 
 def _drop_unused_queries(graph: fx.Graph) -> None:

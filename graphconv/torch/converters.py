@@ -165,6 +165,11 @@ def _interpolate(
     align_corners: bool | None = None, recompute_scale_factor: bool | None = None, antialias: bool = False,
 ) -> Value:  # fmt: skip
     _require(not recompute_scale_factor and not antialias, "it recomputes its scale, or filters")
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor]
+    _require(
+        not mode.startswith("nearest") or not any(isinstance(f, float) and f > 1 and f % 1 for f in factors),
+        "PyTorch's own kernels differ on which neighbour is the nearest",
+    )
     return site.graph.interpolate(
         site.value(input), size, scale_factor=scale_factor, mode=mode, align_corners=align_corners,
         name=site.name,

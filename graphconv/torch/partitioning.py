@@ -16,9 +16,13 @@ from graphconv.errors import GraphConvError
 from graphconv.torch.converters import CONVERTERS, CONVOLUTIONS
 from graphconv.torch.options import DEVICE_TYPES, FLOAT_TYPES, Options
 from graphconv.torch.tensors import PLAIN_TYPES
-from graphconv.torch.translation import Translation, UnsupportedError, example_of, shares_memory
+from graphconv.torch.translation import Translation, UnsupportedError, example_of, shares_memory, target_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_RESHAPES_IN_PLACE = (
+    "as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_",
+    "unsqueeze_",
+)  # fmt: skip
 
 
 class _Hints(dict[fx.Node, Any]):
@@ -52,14 +56,16 @@ class _Run:
         if node.op in ("placeholder", "get_attr") or isinstance(example_of(node), _NUMBERS):
             return True
         # A node with no tensor for a result is there for its effect, such as entering autocast.
-        return _holds_tensors(example_of(node)) and not any(
-            shares_memory(source, read) for source in sources for read in self._read
-        )
+        if not _holds_tensors(example_of(node)) or _may_change_an_argument(node):
+            return False
+        return not any(shares_memory(source, read) for source in sources for read in self._read)
 
 
 def find_runs(graph: fx.Graph, options: Options) -> list[list[fx.Node]]:
     """Each has a convolution, and may be computed where its last node stands."""
-    wanted = _around_convolutions([node for node in graph.nodes if _is_candidate(node)])
+    # The example of a tensor that is reshaped in place shows only the shape that it ends with.
+    reshaped = {id(example_of(node)) for node in graph.nodes if target_name(node) in _RESHAPES_IN_PLACE}
+    wanted = _around_convolutions([node for node in graph.nodes if _is_candidate(node, reshaped)])
     return [nodes for nodes in _runs(graph, wanted, options) if any(map(is_convolution, nodes))]
 
 
@@ -73,7 +79,6 @@ def _runs(graph: fx.Graph, wanted: set[fx.Node], options: Options) -> Iterator[l
         if node in wanted:
             if run is not None and run.takes(node):
                 continue
-            # What one run cannot do, such as change a value's type, the gap between two may.
             if (fresh := _Run(node, options)).takes(node):
                 if run is not None:
                     yield run.nodes
@@ -84,12 +89,21 @@ def _runs(graph: fx.Graph, wanted: set[fx.Node], options: Options) -> Iterator[l
             run = None
 
 
-def _is_candidate(node: fx.Node) -> bool:
+def _is_candidate(node: fx.Node, reshaped: set[int]) -> bool:
     if node.op not in ("call_function", "call_method") or node.target not in CONVERTERS:
         return False
     result = example_of(node)
     operands = [example for example in map(example_of, node.all_input_nodes) if isinstance(example, Tensor)]
-    return all(map(_is_plain, [result, *operands])) and not result.requires_grad
+    tensors = [result, *operands]
+    return all(map(_is_plain, tensors)) and reshaped.isdisjoint(map(id, tensors)) and not result.requires_grad
+
+
+def _may_change_an_argument(node: fx.Node) -> bool:
+    """Dynamo sets no guard on overlap, so in a later call that argument may be a view of any other."""
+    is_in_place = any(example_of(node) is example_of(source) for source in node.all_input_nodes)
+    return is_in_place and any(
+        shares_memory(node, given) for given in node.graph.find_nodes(op="placeholder")
+    )
 
 
 def _is_plain(tensor: object) -> bool:

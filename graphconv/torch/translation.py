@@ -112,6 +112,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def target_name(node: fx.Node) -> object:
+    """Of the function or the method that the node calls, if it calls one."""
+    return node.target if node.op == "call_method" else getattr(node.target, "__name__", None)
+
+
 def owners_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, fx.Node]:
     """For each of a translation's nodes, the first that returned its tensor."""
     owners: dict[fx.Node, fx.Node] = {}
