@@ -114,6 +114,8 @@ FUNCTIONS = {
     "changes a result through a view": (changes_a_result_through_a_view, 2),
     "returns equal values apart": (returns_equal_values_apart, 1),
     "reshapes a result in place": (reshapes_a_result_in_place, 1),
+    "squeeze and excite": (lambda x, f, s: (h := f(x)) * s(h.mean((2, -1), keepdim=True)).sigmoid(), 1),
+    "another mean": (lambda x, f, s: s(x * f(x).mean((1, 3), keepdim=True)), 2),
     "vmap": (lambda x, first, second: torch.vmap(lambda x: first(x).relu())(x[None]), 0),
     "nearest by a fraction": (lambda x, f, s: F.interpolate(f(x), scale_factor=2.05), 1),
     "elementwise": (elementwise, 1),
@@ -222,15 +224,40 @@ def test_autocast_gives_eagers_types(cache_weights, device):
     assert len(gct.plans()) == 1
 
 
-def test_a_change_of_type_falls_between_two_plans():
+def test_changes_of_type_stay_inside_a_plan(device):
     def mixed(x, first, second):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             h = second(first(x) + x)
-        return first(h.to(torch.float32))
+        return first(h.to(torch.float32)), h.half().float()
 
-    model, x = Around(mixed), torch.randn(2, 8, 10, 10)
-    assert_close(compiled(model)(x), model(x), 1e-2)
-    assert len(gct.plans()) == 3
+    model, x = Around(mixed).to(device), torch.randn(2, 8, 10, 10, device=device)
+    results = compiled(model)(x)
+    for result, expected in zip(results, model(x), strict=True):
+        assert result.dtype == expected.dtype
+        assert_close(result, expected, 1e-2)
+    assert torch.equal(results[1], results[1].bfloat16().float())
+    assert len(gct.plans()) == 2  # autocast's end cuts
+
+
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_numbers_that_float16_does_not_hold_leave_a_model_in_one_plan(cache_weights, device):
+    model = Around(lambda x, f, s: F.group_norm(s(f(x) * 0.2 + x) / 3 - 0.1, 2)).to(device, torch.float16)
+    x = torch.randn(2, 8, 10, 10, device=device, dtype=torch.float16)
+    assert_as_eager(compiled(model, cache_weights=cache_weights), model, x, 2e-3)
+    assert len(gct.plans()) == 1
+
+
+def test_a_number_that_keeps_changing_needs_no_plan_for_each_value(device):
+    layer, x = nn.Conv2d(8, 8, 1).to(device), torch.randn(2, 8, 4, 4, device=device)
+
+    def step(x, size, count):
+        return (layer(size * layer(x)) - size) / count
+
+    fast = compiled(step)
+    for size, count in (0.1, 2), (0.2, 3), (0.3, 4), (1.0, 4), (2.0, -5):
+        assert_close(fast(x, size, count), step(x, size, count))
+    assert torch.equal(fast(x, 0.5, 0), step(x, 0.5, 0))
+    assert len(gct.plans()) == 3  # for the first numbers, for any, and for a size of 1
 
 
 def test_gradients_are_left_to_pytorch_with_a_warning():

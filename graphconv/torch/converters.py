@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from graphconv.activations import Join
 from graphconv.operations import Value
 from graphconv.torch.functional import make_settings
 from graphconv.torch.operators import CONV, CONV_TRANSPOSE, Settings, add_to_graph
-from graphconv.torch.translation import Converter, Translation, UnsupportedError
+from graphconv.torch.translation import Converter, Translation, UnsupportedError, Variable
+
+_NUMBERS = (numbers.Real, Variable)
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -47,27 +50,26 @@ def _conv_transpose(
     return _operator(CONV_TRANSPOSE, site, input, weight, bias, *settings)
 
 
-def _join(method: str, neutral: int, site: Translation, input: Any, other: Any) -> Value:
-    if isinstance(input, numbers.Real):
+def _join(join: Join, neutral: int, site: Translation, input: Any, other: Any) -> Value:
+    if isinstance(input, _NUMBERS):
         input, other = other, input
     first = site.value(input)
     if isinstance(other, numbers.Real) and other == neutral:
         return first
-    result: Value = getattr(site.graph, method)(first, site.term(other, first), name=site.name)
-    return result
+    return site.join(join, first, other)
 
 
-_add = functools.partial(_join, "add", 0)
-_mul = functools.partial(_join, "mul", 1)
+_add = functools.partial(_join, Join.ADD, 0)
+_mul = functools.partial(_join, Join.MUL, 1)
 
 
 def _subtract(site: Translation, input: Any, other: Any) -> Value:
-    _require(isinstance(other, numbers.Real), "only a number can be subtracted")
+    _require(isinstance(other, _NUMBERS), "only a number can be subtracted")
     return _add(site, input, -other)
 
 
 def _divide(site: Translation, input: Any, other: Any) -> Value:
-    _require(isinstance(other, numbers.Real) and other != 0, "only a number can divide")
+    _require(isinstance(other, _NUMBERS) and other != 0, "only a number can divide")
     return _mul(site, input, 1 / other)
 
 
@@ -160,6 +162,17 @@ def _adaptive_avg_pool(rank: int, site: Translation, input: Any, output_size: An
     return site.graph.adaptive_avg_pool(_batched(rank, site, input), output_size, name=site.name)
 
 
+def _mean(site: Translation, input: Any, dim: Any = None, keepdim: bool = False) -> Value:
+    value = site.value(input)
+    axes = len(value.shape)
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    _require(
+        axes > 2 and all(isinstance(each, int) for each in dims), "it has no spatial axes, or names none"
+    )
+    _require(keepdim and {each % axes for each in dims} == set(range(2, axes)), "it is not global pooling")
+    return site.graph.adaptive_avg_pool(value, 1, name=site.name)
+
+
 def _interpolate(
     site: Translation, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
     align_corners: bool | None = None, recompute_scale_factor: bool | None = None, antialias: bool = False,
@@ -204,6 +217,10 @@ def _to(site: Translation, input: Any, dtype: Any) -> Value:
     return site.value(input, dtype)
 
 
+def _cast(site: Translation, input: Any) -> Value:
+    return site.value(input, site.dtype)
+
+
 def _spellings(name: str, converter: Converter) -> dict[Any, Converter]:
     """The functions of that name, and the tensor method, which a node names by text; also in place."""
     names = name, f"{name}_"
@@ -221,8 +238,7 @@ CONVOLUTIONS: dict[Any, Converter] = {
     torch.ops.graphconv.conv.default: functools.partial(_operator, CONV),
     torch.ops.graphconv.conv_transpose.default: functools.partial(_operator, CONV_TRANSPOSE),
 }
-CONVERTERS: dict[Any, Converter] = {
-    **CONVOLUTIONS,
+ARITHMETIC: dict[Any, Converter] = {
     **dict.fromkeys([operator.add, operator.iadd], _add),
     **dict.fromkeys([operator.mul, operator.imul], _mul),
     **dict.fromkeys([operator.sub, operator.isub], _subtract),
@@ -231,6 +247,10 @@ CONVERTERS: dict[Any, Converter] = {
     **_spellings("mul", _mul),
     **_spellings("sub", _subtract),
     **_spellings("div", _divide),
+}
+CONVERTERS: dict[Any, Converter] = {
+    **CONVOLUTIONS,
+    **ARITHMETIC,
     **_spellings("relu", functools.partial(_activation, "relu")),
     **_spellings("silu", functools.partial(_activation, "silu")),
     **_spellings("sigmoid", functools.partial(_activation, "sigmoid")),
@@ -245,10 +265,12 @@ CONVERTERS: dict[Any, Converter] = {
     **_of_each_rank("max_pool", _max_pool),
     **_of_each_rank("avg_pool", _avg_pool),
     **_of_each_rank("adaptive_avg_pool", _adaptive_avg_pool),
+    **dict.fromkeys(["mean", torch.mean], _mean),
     F.interpolate: _interpolate,
     **dict.fromkeys([F.pad, torch._C._nn.pad], _pad),
     **dict.fromkeys([torch.cat, torch.concat], _cat),
     **dict.fromkeys([F.dropout, F.dropout1d, F.dropout2d, F.dropout3d], _dropout),
     **dict.fromkeys(["contiguous", "clone"], _copy),
     "to": _to,
+    **dict.fromkeys(["float", "half", "bfloat16"], _cast),
 }

@@ -1,6 +1,7 @@
 """A run of a Dynamo graph's nodes, computed by one plan for each set of shapes that it meets."""
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from graphconv.torch.caches import cached_runner, can_be_cached, runner_holding
-from graphconv.torch.converters import CONVERTERS
+from graphconv.torch.converters import ARITHMETIC, CONVERTERS
 from graphconv.torch.options import Options, float32_tolerance
 from graphconv.torch.partitioning import hinted
 from graphconv.torch.runners import Runner
@@ -31,24 +32,27 @@ class Subgraph:
         self._forms = [(example_of(node).dtype, _axis_order(node)) for node in self._outputs]
         self._device = example_of(nodes[0]).device
         self._weights = [source for source in self.sources if cache_weights and _is_a_weight(source)]
+        self._terms = {source for source in self.sources if _is_a_varying_term(source, owners)}
+        self._keys = [_is_one if source in self._terms else _key for source in self.sources]
 
     def run(self, *arguments: Any) -> list[Tensor]:
         """The results from the values of `sources`."""
         if not self._outputs:
             return []
         given = dict(zip(self.sources, arguments, strict=True))
-        key = self, float32_tolerance(self._device), *map(_key, arguments)
+        key = self, float32_tolerance(self._device), *map(operator.call, self._keys, arguments)
         runner = None
         if constants := [node for node in self._weights if can_be_cached(given[node])]:
             weights = [given[node] for node in constants]
             runner = runner_holding(weights, self, key, lambda: self._make_runner(given, constants))
         runner = runner or cached_runner(key, lambda: self._make_runner(given, []))
         assert isinstance(runner, _SubgraphRunner)
-        results = runner([_as_type(given[node], dtype) for node, dtype in runner.inputs])
+        results = runner([prepare(given[node]) for node, prepare in runner.inputs])
         return [_in_form(result, *form) for result, form in zip(results, self._forms, strict=True)]
 
     def _make_runner(self, given: dict[fx.Node, Any], constants: Sequence[fx.Node]) -> Runner:
-        translation = Translation(given, self._device, self._options, set(constants))
+        variables = {node for node in self._terms if not _is_one(given[node])}
+        translation = Translation(given, self._device, self._options, set(constants), variables)
         for node in self.nodes:
             translation.add(node, CONVERTERS[node.target])
         for node in self._outputs:
@@ -73,6 +77,18 @@ def _is_a_weight(node: fx.Node) -> bool:
     )
 
 
+def _is_a_varying_term(node: fx.Node, readers: Container[fx.Node]) -> bool:
+    """Such as a step size, for each of whose values a plan of its own would be a waste."""
+    return isinstance(example_of(node), torch.SymInt | torch.SymFloat) and all(
+        user.target in ARITHMETIC for user in node.users if user in readers
+    )
+
+
+def _is_one(term: float) -> bool:
+    """With dynamic=True every float is symbolic, and a factor that stays 1 should still cost nothing."""
+    return term == 1
+
+
 def _key(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
         return signature(argument)
@@ -83,10 +99,6 @@ def _axis_order(node: fx.Node) -> list[int]:
     """From the slowest in memory to the fastest, as PyTorch would have laid the result out."""
     strides = hinted(example_of(node).stride())
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _in_form(result: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:

@@ -1,18 +1,24 @@
 """The state of turning some nodes of a Dynamo graph into a graphconv Graph."""
 
+import functools
 import inspect
+import math
 import numbers
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from graphconv.dtypes import dtype_name
+from graphconv.activations import COPY, Join, Link
+from graphconv.dtypes import DType, dtype_name, parse_dtype
 from graphconv.errors import InvalidValueError
 from graphconv.graph import Graph
-from graphconv.operations import Value
+from graphconv.graph.base import spec_like
+from graphconv.operations import Elementwise, Value
 from graphconv.torch.options import Options
 from graphconv.torch.tensors import is_channels_last
 
@@ -24,10 +30,44 @@ class UnsupportedError(InvalidValueError):
     """This use of a function is for PyTorch to compute."""
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A term of a sum or a product that is a number, and may be another in each call."""
+
+    node: fx.Node
+    transform: Callable[[float], float] = float
+
+    def __neg__(self) -> "Variable":
+        return Variable(self.node, operator.neg)
+
+    def __rtruediv__(self, dividend: float) -> "Variable":
+        return Variable(
+            self.node, lambda number: dividend / number if number else math.copysign(math.inf, number)
+        )
+
+    def as_tensor(self, device: torch.device, number: float) -> Tensor:
+        return torch.full((), self.transform(number), dtype=torch.float32, device=device)
+
+
+class _TypedGraph(Graph):
+    """With results of PyTorch's types, where the public methods would give float32."""
+
+    def chain(
+        self, name: str, operands: tuple[Value, ...], links: tuple[Link, ...], dtype: torch.dtype | DType
+    ) -> Value:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        leader = next((operand for operand in operands if operand.shape == shape), operands[0])
+        result = self._register(
+            Value(self._names.claim(name), spec_like(leader, shape, parse_dtype(dtype, name)))
+        )
+        return self._append(Elementwise(result.name, operands, result, links))
+
+
 class Translation:
     """A graph under construction. `outside` has the tensor or number of each node that it does not compute.
 
-    `constants` are the nodes whose data it takes. Those of `inputs` are its inputs, each in the type given.
+    It takes the data of `constants`, and of `variables` not even the number. Each of `inputs` is a node, and
+    what makes the graph's input from that node's value.
     """
 
     def __init__(
@@ -36,12 +76,13 @@ class Translation:
         device: torch.device,
         options: Options,
         constants: Collection[fx.Node] = (),
+        variables: Collection[fx.Node] = (),
     ) -> None:
-        self.graph, self.device, self.options = Graph(), device, options
-        self.inputs: list[tuple[fx.Node, torch.dtype]] = []
+        self.graph, self.device, self.options = _TypedGraph(), device, options
+        self.inputs: list[tuple[fx.Node, Callable[[Any], Tensor]]] = []
         self.name = ""  # of the node being translated
         self.dtype = torch.float32  # PyTorch's type for its result
-        self._outside, self._constants = outside, constants
+        self._outside, self._constants, self._variables = outside, constants, variables
         self._declared: dict[tuple[fx.Node, torch.dtype], Value] = {}
         # Nodes that return the same tensor have the same owner, whose value a write in place replaces.
         self.owners: dict[fx.Node, fx.Node] = {}
@@ -64,14 +105,13 @@ class Translation:
         return value
 
     def value(self, operand: object, dtype: torch.dtype | None = None) -> Value:
-        """Only what comes from outside can change its type, on the way in."""
         if not isinstance(operand, fx.Node):
             raise UnsupportedError(f"{operand!r} is not a tensor")
         if operand in self.owners:
             value = self._values[self.owners[operand]]
-            if dtype is not None and value.dtype != dtype_name(dtype):
-                raise UnsupportedError(f"{operand.name} would have to become {dtype}")
-            return value
+            if dtype is None or value.dtype == dtype_name(dtype):
+                return value
+            return self.graph.chain(f"{operand.name}.{dtype_name(dtype)}", (value,), COPY, dtype)
         tensor = self._outside[operand]
         if example_of(operand).device != self.device:
             raise UnsupportedError(f"{operand.name} is on another device")
@@ -83,8 +123,17 @@ class Translation:
     def optional(self, operand: object) -> Value | None:
         return None if operand is None else self.value(operand)
 
-    def term(self, operand: object, beside: Value) -> Value:
-        """A tensor, or a number as a constant: in its neighbour's type if that holds it exactly."""
+    def join(self, join: Join, first: Value, other: object) -> Value:
+        """Operands of different types give PyTorch's type for the result."""
+        second = self._term(other, first)
+        dtype = first.dtype if first.dtype == second.dtype else self.dtype
+        return self.graph.chain(self.name, (first, second), (Link(), Link(join)), dtype)
+
+    def _term(self, operand: object, beside: Value) -> Value:
+        """A fixed number is a constant: in its neighbour's type if that holds it exactly."""
+        if isinstance(operand, Variable):
+            self.inputs.append((operand.node, functools.partial(operand.as_tensor, self.device)))
+            return self.graph.input(f"{self.name}.number", ())
         if isinstance(operand, bool) or not isinstance(operand, numbers.Real):
             return self.value(operand)
         number = np.array(float(operand))
@@ -99,12 +148,18 @@ class Translation:
         if node in self._constants:
             return self.graph.constant(name, tensor.detach().to(dtype))
         value = self.graph.input(name, tensor.shape, dtype, channels_last=is_channels_last(tensor))
-        self.inputs.append((node, dtype))
+        self.inputs.append((node, functools.partial(_as_type, dtype)))
         return value
 
     def _resolved(self, node: fx.Node) -> Any:
         """Tensors stay nodes until a converter asks for them, in the type that it needs."""
+        if node in self._variables:
+            return Variable(node)
         return node if node in self.owners or isinstance(self._outside[node], Tensor) else self._outside[node]
+
+
+def _as_type(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def example_of(node: fx.Node) -> Any:
