@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphconv.plans import Plan
 from graphconv.torch.runners import Runner
+from graphconv.torch.tensors import PLAIN_TYPES
 from graphconv.torch.workspaces import workspace_of
 from graphconv.tuning import store
 
@@ -22,15 +23,20 @@ MOST_PLANS = 1024
 MOST_PLANS_OF_WEIGHTS = 8
 
 
+# Its address would not do: the allocator gives a dead tensor's to the next.
+_Place = tuple[weakref.ref[UntypedStorage], int | torch.SymInt]
+
+
 class _Snapshot(NamedTuple):
-    state: list[Hashable]  # of the weights, when they were copied
+    state: list[Hashable]  # the weights' counts of changes, when they were copied
     runners: dict[Hashable, Runner]
 
 
 _lock = threading.Lock()
 _recent: collections.OrderedDict[Hashable, Runner] = collections.OrderedDict()
-# By the first weight's storage, so that they go when it does, and then by their user and its place there.
-_snapshots: weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, _Snapshot]] = weakref.WeakKeyDictionary()
+# By the first weight's storage, so that they go when it does, and then by their user and all their places.
+_snapshots: weakref.WeakKeyDictionary[UntypedStorage, dict[tuple[Hashable, tuple[_Place, ...]], _Snapshot]]
+_snapshots = weakref.WeakKeyDictionary()
 _steps: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
@@ -50,8 +56,8 @@ def cached_runner(key: Hashable, make: Callable[[], Runner]) -> Runner:
 
 
 def can_be_cached(weight: Tensor) -> bool:
-    """A tensor made under inference_mode does not count its changes."""
-    return not weight.is_inference()
+    """A tensor made under inference_mode does not count its changes, nor do we count a subclass's steps."""
+    return type(weight) in PLAIN_TYPES and not weight.is_inference()
 
 
 def runner_holding(
@@ -62,12 +68,19 @@ def runner_holding(
     None if they have enough already: shapes that took turns would push each other out on every call.
     """
     _count_optimizer_steps()
-    state = [_circumstances(), *map(_state_of, weights)]
+    state, places = [_circumstances()], []
+    for weight in weights:
+        storage = weight.untyped_storage()
+        state.append((weight._version, _steps.get(storage)))
+        places.append((weakref.ref(storage), weight.storage_offset()))
     snapshots = _snapshots.setdefault(weights[0].untyped_storage(), {})
-    place = user, weights[0].storage_offset()
-    if place not in snapshots or snapshots[place].state != state:
-        snapshots[place] = _Snapshot(state, {})
-    runners = snapshots[place].runners
+    holder = user, tuple(places)
+    if (snapshot := snapshots.get(holder)) is None or snapshot.state != state:
+        for earlier in list(snapshots):
+            if any(reference() is None for reference, _ in earlier[1]):
+                snapshots.pop(earlier, None)
+        snapshot = snapshots[holder] = _Snapshot(state, {})
+    runners = snapshot.runners
     runner = runners.get(key)
     if runner is None and len(runners) < MOST_PLANS_OF_WEIGHTS:
         runner = runners[key] = make()
@@ -101,12 +114,6 @@ def _circumstances() -> Hashable:
     return store.saves, torch.get_num_threads()
 
 
-def _state_of(weight: Tensor) -> Hashable:
-    storage = weight.untyped_storage()
-    # Its address would not do: the allocator gives a dead tensor's to the next.
-    return weakref.ref(storage), weight.storage_offset(), weight._version, _steps.get(storage)
-
-
 @functools.cache
 def _count_optimizer_steps() -> None:
     """From now on. Fused optimisers, and those that write through `.data`, raise no parameter's version."""
@@ -114,7 +121,7 @@ def _count_optimizer_steps() -> None:
     def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if parameter.layout == torch.strided:
+                if type(parameter) in PLAIN_TYPES and parameter.layout == torch.strided:
                     storage = parameter.untyped_storage()
                     _steps[storage] = _steps.get(storage, 0) + 1
 
