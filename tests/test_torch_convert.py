@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import graphconv as gcv
 import graphconv.torch as gct
@@ -223,6 +224,52 @@ def test_layers_whose_weights_come_from_hooks_are_timed_and_keep_their_buffers()
     assert torch.equal(model[1].weight_u, before)
 
 
+class Stateful(nn.Module):
+    """Its first call initialises a parameter, resizes one buffer and replaces another."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.observer = nn.Conv2d(4, 4, 1), nn.Module()
+        self.observer.register_buffer("peaks", torch.zeros(0))
+        self.register_buffer("ramp", None)
+        self.has_run = False
+
+    def forward(self, features):
+        x = features.pop().relu_()
+        if not self.has_run:
+            self.has_run, self.ramp = True, torch.arange(x.shape[-1])
+            self.conv.weight.data.div_(x.std())
+            self.observer.peaks.resize_(4).copy_(x.amax((0, 2, 3)))
+        return self.conv(x + self.ramp)
+
+
+def test_what_a_model_remembers_of_its_example_is_forgotten(clock):
+    clock += [(1.0, 2.0)] * 2
+    model, example, x = Stateful(), torch.randn(2, 4, 8, 8), torch.randn(2, 4, 5, 5)
+    twin, features = copy.deepcopy(model), [example]
+    assert on_graphconv(gct.convert(model, (features,))) == ["conv"]
+    assert len(features) == 1
+    assert example.min() < 0
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert_close(model([x.clone()]), twin([x.clone()]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_model_converts_and_trains(reentrant, clock):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+
+    clock += [(1.0, 2.0)] * 3
+    model, x = Checkpointed(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)), torch.randn(2, 3, 8, 8)
+    exact = copy.deepcopy(model).double()
+    assert on_graphconv(gct.convert(model, x)) == ["0", "1"]
+    model(x).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    for parameter, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        assert_close(parameter.grad, expected.grad)
+
+
 def test_the_clock_counts_the_hosts_time():
     contenders = [timing.Contender(lambda: None, lambda: time.sleep(0.003))]
     assert timing.seconds_per_call(contenders, [torch.device("cpu")])[0] >= 0.003
@@ -241,6 +288,7 @@ def test_a_model_that_fails_on_its_example_is_unchanged():
         (lambda: gct.convert(torch.relu), "expected a torch.nn.Module"),
         (lambda: gct.explain(None), "expected a torch.nn.Module"),
         (lambda: gct.convert(small_model(), 3), "give a tensor"),
+        (lambda: gct.convert(small_model(), [torch.randn(2, 3, 8, 8)]), "is a list"),
         (lambda: gct.convert(small_model(), cache_weights="yes"), "True or False"),
         (lambda: gct.convert(small_model(), workspace_limit="lots"), "not a size"),
         (lambda: gct.convert(small_model(), torch.randn(2, 3, 8, 8), algorithm="vinograd"), "unknown"),
@@ -330,6 +378,27 @@ def test_cached_filters_are_transformed_once_and_go_with_their_model():
     del layer
     gc.collect()
     assert not gct.plans()
+
+
+def test_layers_that_share_a_weight_keep_a_plan_each():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)), torch.randn(2, 4, 5, 5)
+    model[1].weight = model[0].weight
+    gct.convert(model, cache_weights=True)
+    with torch.no_grad():
+        model(x)
+        first, second = gct.plans()
+        model[1].bias = nn.Parameter(torch.randn(4))
+        assert_close(model(x), in_float64(model, x))
+    assert [(plan is first, plan is second) for plan in gct.plans()] == [(True, False), (False, False)]
+
+
+def test_counting_steps_disturbs_no_optimiser():
+    with torch.no_grad():
+        gct.convert(nn.Conv2d(4, 4, 1), cache_weights=True)(torch.randn(2, 4, 5, 5))
+    used = nn.Parameter(torch.ones(1))
+    used.grad = torch.ones(1)
+    torch.optim.SGD([used, *nn.LazyLinear(3).parameters()], lr=0.5).step()
+    assert used.item() == 0.5
 
 
 def test_shapes_beyond_the_limit_read_the_weights_on_each_call(monkeypatch):

@@ -7,53 +7,56 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from graphconv.errors import InvalidTypeError
+from graphconv.torch.tensors import PLAIN_TYPES
 
 
 class Example:
     """A model with its arguments. A call is a training step without the update, if the model is training."""
 
     def __init__(self, model: nn.Module, inputs: object) -> None:
-        if not isinstance(inputs, Tensor | tuple | list | Mapping):
+        if not isinstance(inputs, Tensor | tuple | Mapping):
             raise InvalidTypeError(
                 f"convert: example_inputs is a {type(inputs).__name__}: give a tensor, a tuple of the "
                 "model's arguments, or a dict of its keywords"
             )
         self._model = model
-        self._keywords = inputs if isinstance(inputs, Mapping) else {}
+        self._keywords = dict(inputs) if isinstance(inputs, Mapping) else {}
         self._arguments = [inputs] if isinstance(inputs, Tensor) else [] if self._keywords else list(inputs)
         self.trains = model.training and torch.is_grad_enabled()
         self.devices = list({tensor.device for tensor in (*model.parameters(), *_tensors_in(inputs))})
 
     def forward(self) -> Any:
-        # A model may write to its inputs.
-        arguments = [_copied(argument) for argument in self._arguments]
-        keywords = {name: _copied(argument) for name, argument in self._keywords.items()}
+        # A model may write to its inputs, or take them out of their list.
+        arguments, keywords = tree_map_only(Tensor, _copied, (self._arguments, self._keywords))
         with torch.set_grad_enabled(self.trains):
             return self._model(*arguments, **keywords)
 
     def __call__(self) -> None:
-        _differentiate(list(_tensors_in(self.forward())), list(self._model.parameters()))
+        results = list(_tensors_in(self.forward()))
+        try:
+            _differentiate(results, list(self._model.parameters()))
+        except RuntimeError as error:
+            # Such a checkpoint serves only a backward pass that writes `.grad`, so the timed one ends there.
+            if "use_reentrant=True" not in str(error):
+                raise
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """Running statistics and random numbers go on as if the model had not run."""
-        buffers = [
-            (module, name, buffer, buffer.clone())
-            for module in self._model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if buffer.layout == torch.strided and not buffer.is_meta
-        ]
+        """Running statistics, what the modules remember and PyTorch's random numbers are put back."""
         gpus = [device for device in self.devices if device.type == "cuda"]
-        try:
-            with torch.random.fork_rng(gpus, device_type="cuda"):
-                yield
-        finally:
-            for module, name, buffer, saved in buffers:
-                if not torch.equal(buffer, saved):
-                    buffer.data.copy_(saved)
-                module._buffers[name] = buffer
+        with contextlib.ExitStack() as undo:
+            for module in self._model.modules():
+                for entries in vars(module), module._parameters, module._buffers, module._modules:
+                    if isinstance(entries, dict):  # which a scripted module's are not
+                        undo.callback(_put_entries_back, entries, dict(entries))
+            for tensor in filter(_has_plain_data, (*self._model.parameters(), *self._model.buffers())):
+                # On the host, as a GPU may have no room for the model twice.
+                undo.callback(_put_data_back, tensor, tensor.data, tensor.detach().to("cpu", copy=True))
+            undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+            yield
 
     def layer_calls(self, layers: Sequence[nn.Module]) -> dict[nn.Module, list["LayerCall"]]:
         calls: dict[nn.Module, list[LayerCall]] = {layer: [] for layer in layers}
@@ -118,9 +121,24 @@ def _differentiate(results: list[Tensor], sources: list[Tensor], *, retain_graph
         torch.autograd.grad(results, sources, gradients, allow_unused=True, retain_graph=retain_graph)
 
 
-def _copied(argument: object) -> object:
-    if not isinstance(argument, Tensor):
-        return argument
+def _put_entries_back(entries: dict[str, Any], saved: dict[str, Any]) -> None:
+    entries.clear()
+    entries.update(saved)
+
+
+def _has_plain_data(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in PLAIN_TYPES and is_dense and not tensor.is_meta
+
+
+def _put_data_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
+    """`data` has the shape and the memory that the tensor had. Through it, no version is raised."""
+    tensor.data = data
+    if not torch.equal(data.cpu(), saved):
+        data.copy_(saved)
+
+
+def _copied(argument: Tensor) -> Tensor:
     return argument.detach().requires_grad_(argument.requires_grad).clone()
 
 

@@ -18,6 +18,8 @@ _fp32_precision = torch._C._get_fp32_precision_getter
 
 
 class Options(NamedTuple):
+    """Pickles of converted models name this class, and hold its fields in this order."""
+
     algorithm: str = "auto"  # patterns, joined by commas
     tolerance: float | None = None
     workspace_limit: int | None = None
