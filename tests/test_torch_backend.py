@@ -88,6 +88,13 @@ def reshapes_a_result_in_place(x, first, second):
     return flat, h.transpose_(1, 3).unsqueeze_(0)
 
 
+def writes_through_a_dropout(x, first, second):
+    h = first(x)
+    F.dropout(h, training=False).relu_()
+    F.dropout(x, training=False).transpose(2, 3).add_(h)
+    return second(h)
+
+
 def elementwise(x, first, second):
     h = 0.5 * F.gelu(first(x), approximate="tanh") - 0.25
     h = torch.cat([h.sigmoid() * h, F.leaky_relu(h, 0.2), F.relu6(h) / 3, F.hardtanh(h), h.clamp(min=0)], 0)
@@ -116,6 +123,7 @@ FUNCTIONS = {
     "reshapes a result in place": (reshapes_a_result_in_place, 1),
     "squeeze and excite": (lambda x, f, s: (h := f(x)) * s(h.mean((2, -1), keepdim=True)).sigmoid(), 1),
     "another mean": (lambda x, f, s: s(x * f(x).mean((1, 3), keepdim=True)), 2),
+    "writes through a dropout": (writes_through_a_dropout, 2),
     "vmap": (lambda x, first, second: torch.vmap(lambda x: first(x).relu())(x[None]), 0),
     "nearest by a fraction": (lambda x, f, s: F.interpolate(f(x), scale_factor=2.05), 1),
     "elementwise": (elementwise, 1),

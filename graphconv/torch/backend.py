@@ -14,7 +14,7 @@ from graphconv.sizes import truth_value
 from graphconv.torch.options import parse_options
 from graphconv.torch.partitioning import find_runs, is_convolution
 from graphconv.torch.subgraphs import Subgraph
-from graphconv.torch.translation import example_of, target_name
+from graphconv.torch.traced import example_of, mark_memory, target_name
 
 _DEFAULTS = {"algorithm": "auto", "tolerance": None, "workspace_limit": None, "cache_weights": False}
 _QUERIES = (
@@ -54,6 +54,7 @@ def compile_graph(
         )
 
     _drop_unused_queries(module.graph)
+    mark_memory(module.graph)
     subgraphs = {
         nodes[-1]: Subgraph(nodes, parsed, cache_weights) for nodes in find_runs(module.graph, parsed)
     }

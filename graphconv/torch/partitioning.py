@@ -16,7 +16,8 @@ from graphconv.errors import GraphConvError
 from graphconv.torch.converters import CONVERTERS, CONVOLUTIONS
 from graphconv.torch.options import DEVICE_TYPES, FLOAT_TYPES, Options
 from graphconv.torch.tensors import PLAIN_TYPES
-from graphconv.torch.translation import Translation, UnsupportedError, example_of, shares_memory, target_name
+from graphconv.torch.traced import example_of, memory_of, target_name
+from graphconv.torch.translation import Translation, UnsupportedError
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _RESHAPES_IN_PLACE = (
@@ -37,7 +38,7 @@ class _Hints(dict[fx.Node, Any]):
 class _Run:
     def __init__(self, first: fx.Node, options: Options) -> None:
         self.nodes: list[fx.Node] = []
-        self._read: set[fx.Node] = set()
+        self._read: set[fx.Node] = set()  # PyTorch's memory
         self._trial = Translation(_Hints(), example_of(first).device, options)
 
     def takes(self, node: fx.Node) -> bool:
@@ -46,7 +47,8 @@ class _Run:
         except GraphConvError:
             return False
         self.nodes.append(node)
-        self._read.update(source for source in node.all_input_nodes if source not in self._trial.owners)
+        outside = (source for source in node.all_input_nodes if source not in self._trial.owners)
+        self._read.update(memory_of(source) for source in outside if isinstance(example_of(source), Tensor))
         return True
 
     def can_follow(self, node: fx.Node) -> bool:
@@ -58,13 +60,13 @@ class _Run:
         # A node with no tensor for a result is there for its effect, such as entering autocast.
         if not _holds_tensors(example_of(node)) or _may_change_an_argument(node):
             return False
-        return not any(shares_memory(source, read) for source in sources for read in self._read)
+        return self._read.isdisjoint(map(memory_of, sources))
 
 
 def find_runs(graph: fx.Graph, options: Options) -> list[list[fx.Node]]:
     """Each has a convolution, and may be computed where its last node stands."""
     # The example of a tensor that is reshaped in place shows only the shape that it ends with.
-    reshaped = {id(example_of(node)) for node in graph.nodes if target_name(node) in _RESHAPES_IN_PLACE}
+    reshaped = {memory_of(node) for node in graph.nodes if target_name(node) in _RESHAPES_IN_PLACE}
     wanted = _around_convolutions([node for node in graph.nodes if _is_candidate(node, reshaped)])
     return [nodes for nodes in _runs(graph, wanted, options) if any(map(is_convolution, nodes))]
 
@@ -89,21 +91,19 @@ def _runs(graph: fx.Graph, wanted: set[fx.Node], options: Options) -> Iterator[l
             run = None
 
 
-def _is_candidate(node: fx.Node, reshaped: set[int]) -> bool:
+def _is_candidate(node: fx.Node, reshaped: set[fx.Node]) -> bool:
     if node.op not in ("call_function", "call_method") or node.target not in CONVERTERS:
         return False
     result = example_of(node)
     operands = [example for example in map(example_of, node.all_input_nodes) if isinstance(example, Tensor)]
-    tensors = [result, *operands]
-    return all(map(_is_plain, tensors)) and reshaped.isdisjoint(map(id, tensors)) and not result.requires_grad
+    is_reshaped = not reshaped.isdisjoint(map(memory_of, [node, *node.all_input_nodes]))
+    return all(map(_is_plain, [result, *operands])) and not result.requires_grad and not is_reshaped
 
 
 def _may_change_an_argument(node: fx.Node) -> bool:
     """Dynamo sets no guard on overlap, so in a later call that argument may be a view of any other."""
     is_in_place = any(example_of(node) is example_of(source) for source in node.all_input_nodes)
-    return is_in_place and any(
-        shares_memory(node, given) for given in node.graph.find_nodes(op="placeholder")
-    )
+    return is_in_place and memory_of(node).op == "placeholder"
 
 
 def _is_plain(tensor: object) -> bool:

@@ -14,7 +14,8 @@ from graphconv.torch.options import Options, float32_tolerance
 from graphconv.torch.partitioning import hinted
 from graphconv.torch.runners import Runner
 from graphconv.torch.tensors import signature
-from graphconv.torch.translation import Translation, example_of, owners_of
+from graphconv.torch.traced import example_of, owners_of
+from graphconv.torch.translation import Translation
 
 _NORMS_WITH_STATISTICS = (F.batch_norm, F.instance_norm)
 

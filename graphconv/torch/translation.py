@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from graphconv.graph.base import spec_like
 from graphconv.operations import Elementwise, Value
 from graphconv.torch.options import Options
 from graphconv.torch.tensors import is_channels_last
+from graphconv.torch.traced import example_of, returned_operand
 
 # Takes a Translation, and then the arguments of the PyTorch function that it stands for.
 Converter = Callable[..., Value]
@@ -91,7 +92,7 @@ class Translation:
     def add(self, node: fx.Node, converter: Converter) -> Value:
         """Raises a GraphConvError if it cannot, and the values so far are still good."""
         self.name, self.dtype = node.name, example_of(node).dtype
-        aliased = _returned_operand(node)
+        aliased = returned_operand(node)
         if aliased is not None and aliased not in self.owners:
             raise UnsupportedError("it returns or changes a tensor of PyTorch's")
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._resolved)
@@ -160,37 +161,3 @@ class Translation:
 
 def _as_type(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
-def example_of(node: fx.Node) -> Any:
-    """The fake tensor, or the symbolic number, that Dynamo found for the node."""
-    return node.meta.get("example_value")
-
-
-def target_name(node: fx.Node) -> object:
-    """Of the function or the method that the node calls, if it calls one."""
-    return node.target if node.op == "call_method" else getattr(node.target, "__name__", None)
-
-
-def owners_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """For each of a translation's nodes, the first that returned its tensor."""
-    owners: dict[fx.Node, fx.Node] = {}
-    for node in nodes:
-        aliased = _returned_operand(node)
-        owners[node] = node if aliased is None else owners[aliased]
-    return owners
-
-
-def _returned_operand(node: fx.Node) -> fx.Node | None:
-    """The operand that a node changes in place, or hands on as it is."""
-    return next((source for source in node.all_input_nodes if shares_memory(node, source)), None)
-
-
-def shares_memory(first: fx.Node, second: fx.Node) -> bool:
-    one, other = example_of(first), example_of(second)
-    return (
-        isinstance(one, Tensor)
-        and isinstance(other, Tensor)
-        and one.layout == other.layout == torch.strided
-        and one.untyped_storage() is other.untyped_storage()
-    )
