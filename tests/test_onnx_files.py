@@ -90,6 +90,11 @@ def test_one_error_lists_every_unsupported_node(save):
         ("y = Reshape (x, x)", "shape must be constant"),
         ("y = DepthToSpace <blocksize = 0> (x)", "settings do not suit"),
         ("y = Cast <to = 7> (x)", "not to int64"),
+        ("a = Constant <value_ints = [1]> () y = Squeeze (x, a)", "(1, 2, 4, 4) must have a size of 1"),
+        ("a = Constant <value_ints = [0, 1]> () y = Gather (x, a)", "within the axis of 1"),
+        ("a = Constant <value_ints = [1, 1, 0, 1]> () y = Tile (x, a)", "4 numbers of at least 1"),
+        ("y = If (x)", "an If has no then_branch"),
+        ("y = If (x) <then_branch = a () => (x) {}, else_branch = b () => (x) {}>", "its condition must"),
         ("y = Div (x, x)", "division by a constant"),
         ("a, y = MaxPool <kernel_shape = [2, 2]> (x)", "only its first output"),
         ("a = RandomNormal <shape = [1]> () y = Add (x, a)", "RandomNormal 'a'"),
@@ -245,6 +250,49 @@ def test_a_gather_that_is_no_interpolation_is_refused(save):
         y = Transpose <perm = [1, 2, 0]> (b)
     }"""
     assert "GatherND 'b'" in refusal(save(text, indices=[[0], [0], [1], [2], [1], [2]]))
+
+
+def test_a_gather_of_many_pieces_is_refused(save):
+    text = "m (float[200] x) => (float[] y) { y = Gather (x, indices) }"
+    x, indices = normal((200,)), np.r_[100:200, 0:100].reshape(2, 100)
+    assert np.array_equal(evaluated(save(text, indices=indices), x=x)["y"], x[indices])
+    assert "more than 64 separate pieces" in refusal(save(text, indices=np.arange(0, 200, 2)))
+
+
+def test_linear_resizing_in_an_old_opset_asks_for_a_newer_one(save):
+    text = 'm (float[1, 1, 3] x) => (float[] y) { y = Upsample <mode = "linear"> (x, scales) }'
+    assert "export with a later opset" in refusal(save(text, opset=9, scales=np.float32([1, 1, 2])))
+
+
+def test_shapes_decide_an_if_and_the_other_branch_is_ignored(save):
+    """The branches' names are their own, and so may repeat."""
+    text = """m (float[n] x) => (float[] y) {
+        size = Size (x)
+        is_short = Less (size, three)
+        is_single = Equal (size, one)
+        y = If (is_short) <
+            then_branch = short () => (t) {
+                a = Neg (x)
+                t = If (is_single) <
+                    then_branch = single () => (u) { u = Tanh (a) },
+                    else_branch = pair () => (u) <float k = {10}> { u = Mul (a, k) }>
+            },
+            else_branch = long () => (t) { a = Add (x, x) t = Relu (a) }>
+    }"""
+    path = save(text, one=1, three=3)
+    assert evaluated(path, x=np.float32([1, -2]))["y"].tolist() == [-10, 20]
+    assert evaluated(path, x=np.float32([1, -2, 3]))["y"].tolist() == [2, 0, 6]
+    assert "Tanh 'u'" in refusal(path, input_shapes={"x": (1,)})
+
+
+def test_one_number_after_a_group_norm_joins_its_parameters(save):
+    text = """m (float[1, 4, 3] x) => (float[] y) {
+        a = GroupNormalization <num_groups = 2> (x, scale, bias) b = Mul (a, factor) y = Add (b, factor)
+    }"""
+    scale, bias = np.float32([1, 2, 3, 4]), np.float32([0, 1, 0, 1])
+    path = save(text, opset=21, scale=scale, bias=bias, factor=np.float32([[2]]))
+    (norm,) = snapshot(gcv.from_onnx(path)).operations
+    assert (norm.weight.data.tolist(), norm.bias.data.tolist()) == ([2, 4, 6, 8], [2, 4, 2, 4])
 
 
 def test_a_constant_cast_like_an_activation_stays_a_constant(save):

@@ -98,7 +98,13 @@ class Medley(nn.Module):
             F.interpolate(x, size=(5, x.shape[3] * 2), mode="bilinear"),
             torch.cat(x.chunk(2, dim=1)[::-1], dim=1),
             x[:, 1, 1:-1],
+            x[..., 1::2, ::3],
+            x[:, ::3].flip(1, 3),
+            x.repeat(1, 2, 1, 3),
             x.mean((2, 3)),
+            x.sum(1),
+            F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),  # as_strided, and so a Gather, in the new one
+            pooled.view(x.size(0), 8, -1).squeeze(2),  # an If in the old one
             x.amax(1, keepdim=True),
             1 - x / 2,
         )

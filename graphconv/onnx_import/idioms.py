@@ -150,9 +150,9 @@ class Idioms:
     def _with_parameter(self, norm: Node, node: Node, known: Known) -> Node | None:
         scale, bias = (self._tensors.get(name) for name in norm.inputs[1:])
         flat = known.array.astype(np.float64).ravel()
-        if not (
-            isinstance(scale, Known) and isinstance(bias, Known) and scale.shape == bias.shape == flat.shape
-        ):
+        if not (isinstance(scale, Known) and isinstance(bias, Known)):
+            return None
+        if scale.shape != bias.shape or flat.shape not in (scale.shape, (1,)):
             return None
         if node.kind == "Mul":
             weights = self._weight(known, scale.array * flat), self._weight(bias, bias.array * flat)
@@ -197,5 +197,7 @@ def _is_number(tensor: Operand | None, number: float) -> bool:
 
 
 def _is_per_channel(known: Known, tensor: Value) -> bool:
+    """Or one for all channels, as the older exporter gives a group norm that has no parameters."""
     column = (tensor.shape[1],) + (1,) * (len(tensor.shape) - 2)
-    return known.shape in (column, (1, *column))
+    is_one_number = known.array.size == 1 and len(known.shape) <= len(tensor.shape)
+    return is_one_number or known.shape in (column, (1, *column))

@@ -78,6 +78,9 @@ class _Survey:
 
     def visit(self, original: Node) -> None:
         node = replace(original, inputs=tuple(self.aliases.get(name, name) for name in original.inputs))
+        if node.kind == "If":
+            self._take_branch(node)
+            return
         assert original.proto is not None
         operands = {
             own: self.tensors[name]
@@ -118,6 +121,16 @@ class _Survey:
                 needed.append(node)
                 wanted.update(filter(None, node.inputs))
         return needed[::-1]
+
+    def _take_branch(self, node: Node) -> None:
+        condition, count = self.tensors.get(node.inputs[0]), len(node.outputs)
+        if isinstance(condition, Known) and condition.array.size == 1:
+            results = node.inputs[1 : 1 + count] if condition.array.item() else node.inputs[1 + count :]
+            self.aliases |= {name: own for name, own in zip(node.outputs, results, strict=True) if name}
+            return
+        if condition or node.inputs[0] not in self._constant:  # or else an earlier fault hides it
+            self.faults[node] = "its condition must be one value that depends only on constants and shapes"
+        self.producers |= dict.fromkeys(filter(None, node.outputs), node)
 
     def _fold(self, node: Node, operands: Mapping[str, Operand]) -> None:
         assert node.proto is not None

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from graphconv.errors import InvalidTypeError, InvalidValueError
+from graphconv.onnx_import.branches import flat_nodes
 from graphconv.sizes import format_bytes
 from graphconv.tensors import Shape
 
@@ -89,7 +90,7 @@ def read_model(path: object) -> Model:
             opsets[0],
             tuple(_input(entry) for entry in graph.input if entry.name not in weights),
             tuple(weights.values()),
-            tuple(_node(node, file) for node in graph.node),
+            tuple(_node(node, file) for node in flat_nodes(graph)),
             tuple(dict.fromkeys(entry.name for entry in graph.output)),
         )
     except InvalidValueError:

@@ -72,6 +72,10 @@ def _resize(site: Site) -> Value:
                 size = [axis.outputs for axis in axes[2:]] if has_sizes else None
                 factors = None if has_sizes else [axis.scale for axis in axes[2:]]
                 return site.graph.interpolate(x, size, scale_factor=factors, **keywords, name=site.name())
+    if is_old:
+        raise InvalidValueError(
+            "before opset 11, linear resizing reads other places than PyTorch's: export with a later opset"
+        )
     raise InvalidValueError(
         f"coordinate_transformation_mode={transform!r} with {rounding if mode == 'nearest' else mode!r} "
         "is not supported at these sizes: use asymmetric with floor, or linear with half_pixel or "

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from graphconv.operations import Value
 from graphconv.sizes import ceil_div
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+# Each piece of a concatenation is a node.
+_MOST_PIECES = 64
 
 
 def _reshape(site: Site) -> Value:
@@ -30,6 +32,8 @@ def _flatten(site: Site) -> Value:
 def _squeeze(site: Site) -> Value:
     x = site.value(0)
     axes = [axis_in(axis, len(x.shape)) for axis in site.integers(1, "axes")]
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise InvalidValueError(f"axes {axes} of shape {x.shape} must have a size of 1")
     kept = [size for axis, size in enumerate(x.shape) if (axis not in axes if axes else size != 1)]
     return site.reshape(x, kept)
 
@@ -48,22 +52,39 @@ def _transpose(site: Site) -> Value:
 
 
 def _expand(site: Site) -> Value:
-    """One product for each axis that grows, so that no constant is as large as the result."""
     x = site.value(0)
     shape = np.broadcast_shapes(x.shape, site.integers(1, "shape"))
     x = site.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
-            ones = np.broadcast_to(1.0, (size,) + (1,) * (len(shape) - axis - 1))
-            x = site.graph.mul(x, site.constant(ones), name=site.name())
+            x = _grown(site, x, axis, size)
     return x
 
 
+def _grown(site: Site, x: Value, axis: int, size: int) -> Value:
+    """An axis of 1, broadcast. One product for each axis keeps the constants smaller than the result."""
+    ones = np.broadcast_to(1.0, (size,) + (1,) * (len(x.shape) - axis - 1))
+    return site.graph.mul(x, site.constant(ones), name=site.name())
+
+
+def _joined(site: Site, parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else site.graph.cat(parts, dim=axis, name=site.name())
+
+
 def _concat(site: Site) -> Value:
-    parts = [site.value(index) for index in range(len(site.operands))]
-    return (
-        parts[0] if len(parts) == 1 else site.graph.cat(parts, dim=site.attribute("axis"), name=site.name())
-    )
+    return _joined(site, [site.value(index) for index in range(len(site.operands))], site.attribute("axis"))
+
+
+def _tile(site: Site) -> Value:
+    x, repeats = site.value(0), site.integers(1, "repeats")
+    if len(repeats) != len(x.shape) or min(repeats, default=1) < 1:
+        raise InvalidValueError(f"repeats={repeats} must be {len(x.shape)} numbers of at least 1")
+    for axis, count in enumerate(repeats):
+        if count > 1:
+            before, (size, *after) = x.shape[:axis], x.shape[axis:]
+            row = site.reshape(x, (math.prod(before), 1, size * math.prod(after)))
+            x = site.reshape(_grown(site, row, 1, count), (*before, count * size, *after))
+    return x
 
 
 def _padded(
@@ -78,11 +99,35 @@ def _padded(
 
 
 def _cropped(site: Site, x: Value, kept: Mapping[int, range]) -> Value:
-    if any(len(part) > 1 and part.step != 1 for part in kept.values()):
-        raise InvalidValueError("only slices with a step of 1 are supported")
+    """Everything from each range's first place to its last."""
+    return _padded(site, x, {axis: (-part[0], part[-1] + 1 - x.shape[axis]) for axis, part in kept.items()})
+
+
+def _sliced(site: Site, x: Value, kept: Mapping[int, range]) -> Value:
+    """Forward steps along spatial axes are a pooling with windows of 1."""
     if not all(kept.values()):
         raise InvalidValueError("an empty slice is not supported")
-    return _padded(site, x, {axis: (-part[0], part[-1] + 1 - x.shape[axis]) for axis, part in kept.items()})
+    spatial = range(2, len(x.shape) if len(x.shape) <= 5 else 0)
+    steps = {axis: part.step for axis, part in kept.items() if len(part) > 1 and part.step != 1}
+    picked = [axis for axis, step in steps.items() if step < 0 or axis not in spatial]
+    x = _cropped(site, x, {axis: part for axis, part in kept.items() if axis not in picked})
+    strides = [1 if axis in picked else steps.get(axis, 1) for axis in spatial]
+    if max(strides, default=1) > 1:
+        x = site.graph.max_pool(x, 1, stride=strides, name=site.name())
+    for axis in picked:
+        x = _picked(site, x, axis, kept[axis])
+    return x
+
+
+def _picked(site: Site, x: Value, axis: int, places: Sequence[int]) -> Value:
+    """A piece for each stretch of neighbouring places."""
+    pieces: list[range] = []
+    for place in places:
+        start = pieces.pop().start if pieces and pieces[-1].stop == place else place
+        pieces.append(range(start, place + 1))
+        if len(pieces) > _MOST_PIECES:
+            raise InvalidValueError(f"it takes more than {_MOST_PIECES} separate pieces of axis {axis}")
+    return _joined(site, [_cropped(site, x, {axis: piece}) for piece in pieces], axis)
 
 
 def _pad(site: Site) -> Value:
@@ -102,9 +147,7 @@ def _slice(site: Site) -> Value:
     x, starts, ends = site.value(0), site.integers(1, "starts"), site.integers(2, "ends")
     axes = [axis_in(axis, len(x.shape)) for axis in site.integers(3, "axes") or range(len(starts))]
     bounds = zip(axes, starts, ends, site.integers(4, "steps") or [1] * len(starts), strict=True)
-    return _cropped(
-        site, x, {axis: range(x.shape[axis])[start:end:step] for axis, start, end, step in bounds}
-    )
+    return _sliced(site, x, {axis: range(x.shape[axis])[start:end:step] for axis, start, end, step in bounds})
 
 
 def _split(site: Site) -> list[Value]:
@@ -115,16 +158,16 @@ def _split(site: Site) -> list[Value]:
     if len(lengths) != count or sum(lengths) != size:
         raise InvalidValueError(f"split={lengths} must be {count} lengths that add up to {size}")
     edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
-    return [_cropped(site, x, {axis: range(start, end)}) for start, end in edges]
+    return [_sliced(site, x, {axis: range(start, end)}) for start, end in edges]
 
 
 def _gather(site: Site) -> Value:
     x, indices = site.value(0), site.integers(1, "indices")
     axis = axis_in(site.attribute("axis", 0), len(x.shape))
-    if len(indices) != 1 or not -x.shape[axis] <= indices[0] < x.shape[axis]:
-        raise InvalidValueError(f"only one index, within the axis of {x.shape[axis]}, is supported")
-    index = indices[0] % x.shape[axis]
-    picked = _cropped(site, x, {axis: range(index, index + 1)})
+    size = x.shape[axis]
+    if not indices or not -size <= min(indices) <= max(indices) < size:
+        raise InvalidValueError(f"it needs one or more indices, all within the axis of {size}")
+    picked = _picked(site, x, axis, [index % size for index in indices])
     return site.reshape(picked, (*x.shape[:axis], *site.operand(1).shape, *x.shape[axis + 1 :]))
 
 
@@ -162,6 +205,7 @@ CONVERTERS: dict[str, Converter] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

@@ -110,6 +110,8 @@ def _reduce(site: Site) -> Value:
     else:
         rows = (math.prod(kept), 1, math.prod(x.shape[axis] for axis in axes))
         pooled = _pool_whole(site, site.reshape(site.permute(x, others + axes), rows), [2])
+    if site.node.kind == "ReduceSum":
+        pooled = site.scale(pooled, math.prod(x.shape[axis] for axis in axes))
     with_ones = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return site.reshape(pooled, with_ones if site.attribute("keepdims", 1) else kept)
 
@@ -123,4 +125,5 @@ CONVERTERS: dict[str, Converter] = {
     "MaxPool": lambda site: site.graph.max_pool(site.value(0), **_pooling(site)),
     "ReduceMax": _reduce,
     "ReduceMean": _reduce,
+    "ReduceSum": _reduce,
 }
