@@ -33,6 +33,17 @@ def test_columns_line_up_under_wide_characters():
     ]
 
 
+def test_long_names_are_clipped_only_as_far_as_they_stay_distinct():
+    def shown(*names):
+        lines = str(reports.buffer_table(list(map(buffer, names)))).splitlines()
+        return [line.split()[0] for line in lines[2:]]
+
+    first, second = (f"{'/model' * 6}/unit{index}{'/conv' * 20}" for index in (0, 1))
+    assert [len(name) for name in shown(first, first)] == [wording.NAME_CELLS] * 2
+    clipped = shown(first, second)
+    assert ["unit0" in clipped[0], "unit1" in clipped[1], len(clipped[0]) < len(first)] == [True] * 3
+
+
 def test_a_long_table_shows_its_largest_rows_and_a_slice_shows_all():
     table = reports.buffer_table([buffer(f"b{index}", 256 * index) for index in range(100)])
     lines = str(table).splitlines()

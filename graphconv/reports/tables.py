@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
 from graphconv.reports import markup
-from graphconv.reports.wording import cells, clip, counted, escape, visible
+from graphconv.reports.wording import NAME_CELLS, cells, clip, counted, escape, visible
 
 T = TypeVar("T")
 
 # Folded rows are still stored in the notebook.
+_MOST_NAME_CELLS = 160
 _MOST_FOLDED_ROWS = 400
 
 
@@ -80,7 +81,11 @@ class Table(Sequence[T]):
 def table_lines(table: Table[T]) -> list[str]:
     columns = table._columns
     rows = [[column.heading for column in columns]]
-    rows += ([_cell_text(column, record) for column in columns] for record in table._shown)
+    limits = [_cells_that_tell_apart(column, table) for column in columns]
+    rows += (
+        [_cell_text(column, record, most) for column, most in zip(columns, limits, strict=True)]
+        for record in table._shown
+    )
     widths = [max(map(cells, texts)) for texts in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
 
@@ -112,8 +117,17 @@ def _footnote(table: Table[T]) -> str:
     return f"Showing {table._selection}. {counted(left_out, 'row')} left out{advice}."
 
 
-def _cell_text(column: Column[T], record: T) -> str:
-    return (clip if column.clipped else visible)(column.cell(record))
+def _cells_that_tell_apart(column: Column[T], table: Table[T]) -> int:
+    """Text has no hover, so a column of names grows until no two of those shown read alike."""
+    names = {column.cell(record) for record in table._shown} if column.clipped else set()
+    widths = range(NAME_CELLS, _MOST_NAME_CELLS + 1, 8)
+    return next(
+        (most for most in widths if len({clip(name, most) for name in names}) == len(names)), NAME_CELLS
+    )
+
+
+def _cell_text(column: Column[T], record: T, most: int = NAME_CELLS) -> str:
+    return clip(column.cell(record), most) if column.clipped else visible(column.cell(record))
 
 
 def _rows_html(table: Table[T], records: Iterable[T]) -> str:
