@@ -68,7 +68,8 @@ def test_verify_runs_each_distinct_convolution(command):
     ("line", "code", "message"),
     [
         ("plan net.onnx", 1, "--input-shape NAME="),
-        ("verify net.onnx --input-shape y=1", 1, "the model's inputs are ['x']"),
+        ("verify net.onnx --input-shape y=1", 1, "net.onnx: input_shapes names 'y', and the model's"),
+        (f"plan net.onnx {SHAPE} --algorithm winograd", 1, "error: net.onnx: conv_transpose 'up': "),
         ("plan missing.ONNX", 1, "missing.ONNX does not exist"),
         (f"plan odd.onnx {SHAPE}", 1, "Tanh 'a': graphconv has no such operation. Softmax 'y':"),
         (f"verify bare.onnx {SHAPE}", 1, "has no convolutions"),

@@ -41,8 +41,7 @@ def run_each(
         try:
             result = work(record)
         except REPORTED_ERRORS as error:
-            where = "" if arguments.file is None else f"{arguments.file}: record {record.name!r}: "
-            print_error(where + describe(error))
+            print_error(_where(record, arguments.file) + describe(error))
             entries.append({"name": record.name, "error": describe(error)})
             continue
         entries.append({"name": record.name, **result.data})
@@ -58,6 +57,12 @@ def run_each(
     if failures and len(records) > 1:
         print_error(f"{failures} of {len(records)} records failed")
     return ExitCode.FAILED if failures else ExitCode.OK
+
+
+def _where(record: Record, file: str | None) -> str:
+    if file is None:
+        return ""
+    return f"{file}: " if isinstance(record, ModelRecord) else f"{file}: record {record.name!r}: "
 
 
 def _heading(record: Record) -> str:

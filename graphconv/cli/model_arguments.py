@@ -54,5 +54,6 @@ def read_model(path: str, arguments: argparse.Namespace, dtype: str | None = Non
     except GraphConvError as error:
         message = " ".join(map(str.strip, str(error).removeprefix("from_onnx: ").splitlines()))
         hint = f" (here, {SHAPE_FLAG} NAME=N,C,H,W for each input)" if "input_shapes" in message else ""
-        raise InvalidValueError(message + hint) from None
+        where = "" if message.startswith(f"{Path(path)} ") else f"{path}: "
+        raise InvalidValueError(where + message + hint) from None
     return ModelRecord(Path(path).stem, graph)
