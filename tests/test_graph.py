@@ -42,7 +42,7 @@ BAD_CALLS = [
     (lambda g, x, w: g.conv(x, w, tolerance=0), ValueError, "conv: tolerance must be.*above zero"),
     (lambda g, x, w: g.conv(x, w, algorithm=4), TypeError, "conv: algorithm must be a name"),
     (lambda g, x, w: g.add(x, w), ValueError, r"\(2, 4, 6, 7\) and \(4, 4, 3, 3\) do not broadcast"),
-    (lambda g, x, w: g.add(x, 1.0), TypeError, "add: other is a float"),
+    (lambda g, x, w: g.add(x, "1"), TypeError, "add: other is a str"),
     (lambda g, x, w: g.clamp(x), ValueError, "needs a min, a max or both"),
     (lambda g, x, w: g.clamp(x, min=2, max=1), ValueError, "min 2 is above its max 1"),
     (lambda g, x, w: g.clamp(x, min=np.nan), ValueError, "nan .* is not a number"),

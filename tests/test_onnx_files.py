@@ -203,6 +203,13 @@ def test_the_type_is_the_first_inputs_unless_given(save):
     assert "constant 'w': some of its values overflow float16" in refusal(double, dtype="float16")
 
 
+def test_single_numbers_are_not_rounded_to_the_graphs_type(save):
+    text = "m (float[2] x) => (float[] y) { a = Div (x, tiny) y = Mul (tiny, a) }"
+    program = snapshot(gcv.from_onnx(save(text, tiny=np.float32(1e-6)), dtype="float16"))
+    assert [operation.result.dtype for operation in program.operations] == ["float16"] * 2
+    assert [constant.data.item() for constant in program.constants] == pytest.approx([1e6, 1e-6])
+
+
 def test_the_graph_holds_only_what_runs_and_each_weight_once(save):
     text = """m (float[1, 3] x) => (float[] y) {
         tied = Identity (w)

@@ -78,7 +78,6 @@ def test_every_small_geometry_matches_pytorch(size):
 
 REFUSALS = [
     (lambda g, x, c: g.mul(x, c), ValueError, r"mul: shapes \(2, 6, 5, 5\) and \(6,\) do not broadcast"),
-    (lambda g, x, c: g.mul(x, 2.0), TypeError, "mul: other is a float"),
     (lambda g, x, c: g.gelu(x, approximate="erf"), ValueError, "approximate='erf' is unknown"),
     (lambda g, x, c: g.batch_norm(x, c, x), ValueError, r"running_var has shape .* each channel: \(6,\)"),
     (lambda g, x, c: g.batch_norm(x, None, c), TypeError, "running_mean is a NoneType"),
@@ -106,6 +105,9 @@ REFUSALS = [
     (lambda g, x, c: g.pad(x, (1, 1), mode="edge"), ValueError, "use constant, reflect, replicate, circular"),
     (lambda g, x, c: g.pad(x, (1, 1), mode="reflect", value=1), ValueError, "value is for"),
     (lambda g, x, c: g.pad(x, (1, 1), value=1e39), ValueError, "overflows float32"),
+    (lambda g, x, c: g.add(1, 2), TypeError, "not a value of the graph"),
+    (lambda g, x, c: g.mul(x, True), TypeError, "other is a bool"),
+    (lambda g, x, c: g.mul(x, 1e39), ValueError, "overflows float32"),
     (lambda g, x, c: g.cat(x), TypeError, "give a list of values"),
     (lambda g, x, c: g.cat([]), ValueError, "at least one value"),
     (lambda g, x, c: g.cat([x, c]), ValueError, "may differ only in axis 0"),

@@ -1,5 +1,7 @@
 """The operations around convolutions give PyTorch's results on each device, from poisoned memory."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,23 @@ def test_activations_over_the_whole_range(name, device):
     x = np.concatenate([np.linspace(-20, 20, 4000), extremes]).astype(np.float32)
     expected = CASES[name].peer(torch.from_numpy(x).double()).numpy()
     np.testing.assert_allclose(run(CASES[name].build, x, device), expected, rtol=1e-6, atol=5e-7)
+
+
+def test_a_number_keeps_its_own_precision_and_the_other_operands_type(device):
+    def build(g, x):
+        return g.add(-1e-4, g.mul(x, g.constant("tiny", np.float32(1e-8))))  # which is 0 in float16
+
+    y = run(build, np.float16([[20000, -30000, 60000]]), device)
+    assert y.dtype == np.float16
+    np.testing.assert_allclose(y, [[1e-4, -4e-4, 5e-4]], rtol=2e-3)
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product([(), (1,), (2, 3)], repeat=2)), ids=str)
+def test_sums_have_pytorchs_types(first, second):
+    g = gcv.Graph()
+    total = g.add(g.input("a", first, "bfloat16"), g.input("b", second, "float32"))
+    expected = torch.ones(first, dtype=torch.bfloat16) + torch.ones(second)
+    assert (total.shape, f"torch.{total.dtype}") == (expected.shape, str(expected.dtype))
 
 
 def test_an_empty_batch_gives_an_empty_result(device):

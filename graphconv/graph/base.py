@@ -1,5 +1,6 @@
 """A graph's inputs, constants and outputs, and the bookkeeping that all its methods share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from graphconv.layouts import is_channels_last
 from graphconv.names import UniqueNames
 from graphconv.operations import Constant, Operation, Program, Value
 from graphconv.runtime.arrays import kind_of
-from graphconv.sizes import truth_value
+from graphconv.sizes import real_number, truth_value
 from graphconv.tensors import Shape, TensorSpec, parse_shape
 
 
@@ -73,6 +74,10 @@ class GraphBase:
     def _result(self, kind: str, name: str | None, spec: TensorSpec) -> Value:
         return self._register(Value(self._names.numbered(kind) if name is None else self._claim(name), spec))
 
+    def _number(self, name: str, number: float) -> Value:
+        spec = TensorSpec.dense((), DType.FLOAT32)
+        return self._register(Constant(self._names.claim(name), spec, np.array(number, np.float32)))
+
     def _register(self, value: Value) -> Value:
         self._values[value] = None
         return value
@@ -120,6 +125,15 @@ def spec_like(leader: Value, shape: Shape, dtype: DType | None = None) -> Tensor
 
 def common_dtype(*values: Value) -> DType:
     return values[0].dtype if len({value.dtype for value in values}) == 1 else DType.FLOAT32
+
+
+def rounded_number(value: object, dtype: DType, what: str) -> float:
+    number = real_number(value, what)
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(number).astype(dtype.numpy))
+    if math.isinf(rounded) and math.isfinite(number):
+        raise InvalidValueError(f"{what}={number} overflows {dtype}: use a smaller one, or infinity")
+    return rounded
 
 
 def _converted_copy(source: NDArray[Any], dtype: DType, what: str) -> NDArray[Any]:

@@ -1,22 +1,27 @@
 """A graph's arithmetic and activations."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 
 from graphconv.activations import Join, Link, parse_activation
+from graphconv.dtypes import DType
 from graphconv.errors import InvalidValueError
-from graphconv.graph.base import GraphBase, common_dtype, label, spec_like
+from graphconv.graph.base import GraphBase, common_dtype, label, rounded_number, spec_like
 from graphconv.operations import Elementwise, Value
 
 
 class ElementwiseMethods(GraphBase):
-    def add(self, input: Value, other: Value, *, name: str | None = None) -> Value:
-        """The sum, with broadcasting. Operands of different types give float32."""
+    def add(self, input: Value | float, other: Value | float, *, name: str | None = None) -> Value:
+        """The sum, with broadcasting. One operand may be a number.
+
+        Different types give float32. As in PyTorch, that of a number or of a value with no axes is ignored.
+        """
         return self._combine(Join.ADD, input, other, name)
 
-    def mul(self, input: Value, other: Value, *, name: str | None = None) -> Value:
-        """The product, with broadcasting. Operands of different types give float32."""
+    def mul(self, input: Value | float, other: Value | float, *, name: str | None = None) -> Value:
+        """The product, of operands as for `add`."""
         return self._combine(Join.MUL, input, other, name)
 
     def relu(self, input: Value, *, name: str | None = None) -> Value:
@@ -43,19 +48,30 @@ class ElementwiseMethods(GraphBase):
     ) -> Value:
         return self._activate(input, ("clamp", min, max), name)
 
-    def _combine(self, join: Join, input: Value, other: Value, name: str | None) -> Value:
+    def _combine(self, join: Join, input: Any, other: Any, name: str | None) -> Value:
         what = label(join, name)
-        self._check_floats(what, input=input, other=other)
+        given = {"input": input, "other": other}
+        values = {role: term for role, term in given.items() if not _is_number(term)} or given
+        self._check_floats(what, **values)
         try:
-            shape = np.broadcast_shapes(input.shape, other.shape)
+            shape = np.broadcast_shapes(*(value.shape for value in values.values()))
         except ValueError:
             raise InvalidValueError(
                 f"{what}: shapes {input.shape} and {other.shape} do not broadcast: "
                 "counting from the last axis, sizes must be equal or 1"
             ) from None
-        leader = other if other.shape == shape != input.shape else input
-        result = self._result(join, name, spec_like(leader, shape, common_dtype(input, other)))
-        return self._append(Elementwise(result.name, (input, other), result, (Link(), Link(join))))
+        scalars = {
+            role: rounded_number(term, DType.FLOAT32, f"{what}: {role}")
+            for role, term in given.items()
+            if role not in values
+        }
+        typed = [value for value in values.values() if value.shape or not shape]
+        leader = max(typed, key=lambda value: value.shape == shape)
+        result = self._result(join, name, spec_like(leader, shape, common_dtype(*typed)))
+        for role, scalar in scalars.items():
+            values[role] = self._number(f"{result.name}.number", scalar)
+        operands = values["input"], values["other"]
+        return self._append(Elementwise(result.name, operands, result, (Link(), Link(join))))
 
     def _activate(self, input: Value, activation: tuple[Any, ...], name: str | None) -> Value:
         what = label(activation[0], name)
@@ -63,3 +79,7 @@ class ElementwiseMethods(GraphBase):
         parsed = parse_activation(activation, what)
         result = self._result(activation[0], name, input.spec)
         return self._append(Elementwise(result.name, (input,), result, (Link(activation=parsed),)))
+
+
+def _is_number(term: object) -> bool:
+    return isinstance(term, numbers.Real) and not isinstance(term, bool)

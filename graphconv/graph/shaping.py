@@ -3,17 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphconv.axis_maps import LONGEST_AXIS, PadMode
-from graphconv.dtypes import DType
 from graphconv.errors import InvalidTypeError, InvalidValueError
-from graphconv.graph.base import GraphBase, common_dtype, label, spec_like
+from graphconv.graph.base import GraphBase, common_dtype, label, rounded_number, spec_like
 from graphconv.graph.resampling import check_lengths
 from graphconv.layouts import is_channels_last
 from graphconv.operations import Concatenation, Pad, Permutation, Reshape, Value
 from graphconv.problems import Padding
-from graphconv.sizes import is_ordered_collection, real_number, whole_number
+from graphconv.sizes import is_ordered_collection, whole_number
 from graphconv.tensors import Shape, TensorSpec, parse_shape
 
 
@@ -36,7 +33,7 @@ class ShapeMethods(GraphBase):
         if not isinstance(mode, str) or mode not in tuple(PadMode):
             raise InvalidValueError(f"{what}: mode={mode!r} is unknown: use {', '.join(PadMode)}")
         amounts = _pad_amounts(what, pad, input.shape, PadMode(mode))
-        fill = 0.0 if value is None else _fill_value(what, value, input.dtype)
+        fill = 0.0 if value is None else rounded_number(value, input.dtype, f"{what}: value")
         if fill and mode != PadMode.CONSTANT:
             raise InvalidValueError(f'{what}: value is for mode="constant", not {mode!r}: leave it out')
         shape = tuple(size + sum(pair) for size, pair in zip(input.shape, amounts, strict=True))
@@ -152,12 +149,3 @@ def _pad_amounts(what: str, pad: object, shape: Shape, mode: PadMode) -> Padding
                 f"and pad={flat} adds {max(pair)}: pad less, or in two steps"
             )
     return amounts
-
-
-def _fill_value(what: str, value: object, dtype: DType) -> float:
-    number = real_number(value, f"{what}: value")
-    with np.errstate(over="ignore"):
-        rounded = float(np.array(number).astype(dtype.numpy))
-    if math.isinf(rounded) and math.isfinite(number):
-        raise InvalidValueError(f"{what}: value={number} overflows {dtype}: use a smaller one, or infinity")
-    return rounded

@@ -87,8 +87,8 @@ class Site:
         operand = self.optional(index)
         return None if operand is None else self.builder.value(operand, DType.FLOAT32)
 
-    def constant(self, content: ArrayLike) -> Value:
-        return self.builder.value(Known(f"{self.node.name}.constant", np.asarray(content, np.float64)))
+    def constant(self, content: ArrayLike) -> Known:
+        return Known(f"{self.node.name}.constant", np.asarray(content, np.float64))
 
     def setting(self, index: int, attribute: str) -> NDArray[Any] | None:
         """What older opsets give as an attribute, and newer ones as an input. It is flat, and never empty."""
@@ -114,7 +114,17 @@ class Site:
         return value if is_same else self.graph.permute(value, axes, name=self.name())
 
     def scale(self, value: Value, factor: float) -> Value:
-        return value if factor == 1 else self.graph.mul(value, self.constant(factor), name=self.name())
+        return value if factor == 1 else self.mul(value, self.constant(factor))
+
+    def add(self, first: Operand, second: Operand) -> Value:
+        return self.graph.add(self._term(first, second), self._term(second, first), name=self.name())
+
+    def mul(self, first: Operand, second: Operand) -> Value:
+        return self.graph.mul(self._term(first, second), self._term(second, first), name=self.name())
+
+    def _term(self, operand: Operand, beside: Operand) -> Value:
+        """A single number does not decide the result's type, so it need not be rounded to 16 bits."""
+        return self.builder.value(operand, DType.FLOAT32 if beside.shape and not operand.shape else None)
 
 
 Converter = Callable[[Site], Value | list[Value]]

@@ -1,5 +1,7 @@
 """Arithmetic, activations, and the nodes that change nothing."""
 
+import functools
+
 import numpy as np
 import onnx
 
@@ -11,16 +13,13 @@ from graphconv.operations import Value
 
 
 def _sum(site: Site) -> Value:
-    total = site.value(0)
-    for index in range(1, len(site.operands)):
-        total = site.graph.add(total, site.value(index), name=site.name())
-    return total
+    return site.builder.value(functools.reduce(site.add, map(site.operand, range(len(site.operands)))))
 
 
 def _subtract(site: Site) -> Value:
     other = site.operand(1)
     negated = site.constant(-other.array) if isinstance(other, Known) else site.scale(other, -1)
-    return site.graph.add(site.value(0), negated, name=site.name())
+    return site.add(site.operand(0), negated)
 
 
 def _divide(site: Site) -> Value:
@@ -29,7 +28,7 @@ def _divide(site: Site) -> Value:
         raise InvalidValueError("only division by a constant is supported")
     with np.errstate(divide="ignore"):
         reciprocal = site.constant(1 / divisor.array.astype(np.float64))
-    return site.graph.mul(site.value(0), reciprocal, name=site.name())
+    return site.mul(site.value(0), reciprocal)
 
 
 def _clip(site: Site) -> Value:
@@ -51,8 +50,8 @@ def _parametric_relu(site: Site) -> Value:
     graph, x, slope = site.graph, site.value(0), site.operand(1)
     if isinstance(slope, Known) and slope.array.size == 1:
         return graph.leaky_relu(x, negative_slope=float(slope.array.item()), name=site.name())
-    negative = graph.mul(graph.clamp(x, max=0, name=site.name()), site.value(1), name=site.name())
-    return graph.add(graph.relu(x, name=site.name()), negative, name=site.name())
+    negative = site.mul(graph.clamp(x, max=0, name=site.name()), slope)
+    return site.add(graph.relu(x, name=site.name()), negative)
 
 
 def _gelu(site: Site) -> Value:
@@ -60,7 +59,7 @@ def _gelu(site: Site) -> Value:
 
 
 def _ramp(site: Site, slope: float, offset: float) -> Value:
-    line = site.graph.add(site.scale(site.value(0), slope), site.constant(offset), name=site.name())
+    line = site.add(site.scale(site.value(0), slope), site.constant(offset))
     return site.graph.clamp(line, min=0, max=1, name=site.name())
 
 
@@ -68,7 +67,7 @@ def _swish(site: Site) -> Value:
     x, slope = site.value(0), site.attribute("alpha", 1.0)
     if slope == 1:
         return site.graph.silu(x, name=site.name())
-    return site.graph.mul(x, site.graph.sigmoid(site.scale(x, slope), name=site.name()), name=site.name())
+    return site.mul(x, site.graph.sigmoid(site.scale(x, slope), name=site.name()))
 
 
 def _dropout(site: Site) -> Value:
@@ -97,10 +96,10 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": _dropout,
     "Gelu": _gelu,
     "HardSigmoid": lambda site: _ramp(site, site.attribute("alpha", 0.2), site.attribute("beta", 0.5)),
-    "HardSwish": lambda site: site.graph.mul(site.value(0), _ramp(site, 1 / 6, 0.5), name=site.name()),
+    "HardSwish": lambda site: site.mul(site.value(0), _ramp(site, 1 / 6, 0.5)),
     "Identity": lambda site: site.value(0),
     "LeakyRelu": _leaky_relu,
-    "Mul": lambda site: site.graph.mul(site.value(0), site.value(1), name=site.name()),
+    "Mul": lambda site: site.mul(site.operand(0), site.operand(1)),
     "Neg": lambda site: site.scale(site.value(0), -1),
     "PRelu": _parametric_relu,
     "Relu": lambda site: site.graph.relu(site.value(0), name=site.name()),

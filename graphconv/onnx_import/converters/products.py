@@ -29,7 +29,7 @@ def _gemm(site: Site) -> Value:
     product = site.scale(site.graph.linear(x, weight, name=site.name()), alpha)
     if addend is None:
         return product
-    return site.graph.add(product, site.scale(site.value(2), beta), name=site.name())
+    return site.add(product, site.scale(site.value(2), beta))
 
 
 def _matmul(site: Site) -> Value:

@@ -64,7 +64,7 @@ def _expand(site: Site) -> Value:
 def _grown(site: Site, x: Value, axis: int, size: int) -> Value:
     """An axis of 1, broadcast. One product for each axis keeps the constants smaller than the result."""
     ones = np.broadcast_to(1.0, (size,) + (1,) * (len(x.shape) - axis - 1))
-    return site.graph.mul(x, site.constant(ones), name=site.name())
+    return site.mul(x, site.constant(ones))
 
 
 def _joined(site: Site, parts: Sequence[Value], axis: int) -> Value:
