@@ -89,14 +89,10 @@ class Gather(NamedTuple):
         }
 
     @property
-    def refusal(self) -> str | None:
-        """Why the copy engine cannot take these windows."""
+    def suits_copy_engine(self) -> bool:
         bound, windows = 1 << WINDOW_BITS[len(self.taps)] - 1, self.windows
-        if max(self.stride) > LONGEST_STRIDE:
-            return f"takes strides up to {LONGEST_STRIDE}"
-        if max(*map(abs, windows.lower + windows.upper), *(reach // 2 for reach in self.reaches)) >= bound:
-            return f"takes padding, and filters that reach either way, below {bound}"
-        return None
+        farthest = max(*map(abs, windows.lower + windows.upper), *(reach // 2 for reach in self.reaches))
+        return max(self.stride) <= LONGEST_STRIDE and farthest < bound
 
 
 def points_map(images: Buffer, points: int, tile: GemmTile, gather: Gather) -> TensorMap:

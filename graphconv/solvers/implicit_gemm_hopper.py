@@ -93,7 +93,7 @@ def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
     if not_hopper(device) or not (is_forward or is_mirrored) or problem.is_integer:
         return
     forward = as_forward(problem)
-    if forward.x.size == 0 or gather_of(forward).refusal:
+    if forward.x.size == 0 or not gather_of(forward).suits_copy_engine:
         return
     forms = FORMS[forward.x.dtype]
     if forward.x.dtype is DType.FLOAT32 and forward.group_in_channels % CHUNK == 0:

@@ -80,7 +80,7 @@ class HopperWeightsVariant(TiledVariant[WeightsTile]):
 def hopper_weights_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
     if not_hopper(device) or problem.direction is not Direction.BACKWARD_WEIGHTS or problem.is_integer:
         return
-    if problem.group_in_channels % PANEL or gather_of(problem).refusal or problem.x.size == 0:
+    if problem.group_in_channels % PANEL or not gather_of(problem).suits_copy_engine or problem.x.size == 0:
         return
     if all_stages(problem) >= _fewest_splits(problem):
         yield from (HopperWeightsVariant(problem, device, form) for form in FORMS[problem.x.dtype])

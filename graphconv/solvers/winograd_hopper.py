@@ -102,4 +102,4 @@ def hopper_variants(
         return
     first = tiling.axes[0]
     can_fold = first.transform.size == 1 and tiling.pieces == first.pieces > 1
-    yield replace(variant, folds=can_fold and Fold(tiling.batch, first).gather.refusal is None)
+    yield replace(variant, folds=can_fold and Fold(tiling.batch, first).gather.suits_copy_engine)
