@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from graphconv.activations import Join
 from graphconv.operations import Value
 from graphconv.torch.functional import make_settings
 from graphconv.torch.operators import CONV, CONV_TRANSPOSE, Settings, add_to_graph
@@ -50,17 +49,18 @@ def _conv_transpose(
     return _operator(CONV_TRANSPOSE, site, input, weight, bias, *settings)
 
 
-def _join(join: Join, neutral: int, site: Translation, input: Any, other: Any) -> Value:
+def _join(method: str, neutral: int, site: Translation, input: Any, other: Any) -> Value:
     if isinstance(input, _NUMBERS):
         input, other = other, input
     first = site.value(input)
     if isinstance(other, numbers.Real) and other == neutral:
         return first
-    return site.join(join, first, other)
+    result: Value = getattr(site.graph, method)(first, site.term(other), name=site.name)
+    return result
 
 
-_add = functools.partial(_join, Join.ADD, 0)
-_mul = functools.partial(_join, Join.MUL, 1)
+_add = functools.partial(_join, "add", 0)
+_mul = functools.partial(_join, "mul", 1)
 
 
 def _subtract(site: Translation, input: Any, other: Any) -> Value:

@@ -9,12 +9,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
-from graphconv.activations import COPY, Join, Link
-from graphconv.dtypes import DType, dtype_name, parse_dtype
+from graphconv.dtypes import dtype_name, parse_dtype
 from graphconv.errors import InvalidValueError
 from graphconv.graph import Graph
 from graphconv.graph.base import spec_like
@@ -50,18 +48,10 @@ class Variable:
         return torch.full((), self.transform(number), dtype=torch.float32, device=device)
 
 
-class _TypedGraph(Graph):
-    """With results of PyTorch's types, where the public methods would give float32."""
-
-    def chain(
-        self, name: str, operands: tuple[Value, ...], links: tuple[Link, ...], dtype: torch.dtype | DType
-    ) -> Value:
-        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-        leader = next((operand for operand in operands if operand.shape == shape), operands[0])
-        result = self._register(
-            Value(self._names.claim(name), spec_like(leader, shape, parse_dtype(dtype, name)))
-        )
-        return self._append(Elementwise(result.name, operands, result, links))
+class _CastingGraph(Graph):
+    def cast(self, input: Value, dtype: torch.dtype) -> Value:
+        result = self._result("cast", None, spec_like(input, input.shape, parse_dtype(dtype, "cast")))
+        return self._append(Elementwise(result.name, (input,), result))
 
 
 class Translation:
@@ -79,7 +69,7 @@ class Translation:
         constants: Collection[fx.Node] = (),
         variables: Collection[fx.Node] = (),
     ) -> None:
-        self.graph, self.device, self.options = _TypedGraph(), device, options
+        self.graph, self.device, self.options = _CastingGraph(), device, options
         self.inputs: list[tuple[fx.Node, Callable[[Any], Tensor]]] = []
         self.name = ""  # of the node being translated
         self.dtype = torch.float32  # PyTorch's type for its result
@@ -110,9 +100,9 @@ class Translation:
             raise UnsupportedError(f"{operand!r} is not a tensor")
         if operand in self.owners:
             value = self._values[self.owners[operand]]
-            if dtype is None or value.dtype == dtype_name(dtype):
-                return value
-            return self.graph.chain(f"{operand.name}.{dtype_name(dtype)}", (value,), COPY, dtype)
+            return (
+                value if dtype is None or value.dtype == dtype_name(dtype) else self.graph.cast(value, dtype)
+            )
         tensor = self._outside[operand]
         if example_of(operand).device != self.device:
             raise UnsupportedError(f"{operand.name} is on another device")
@@ -124,25 +114,12 @@ class Translation:
     def optional(self, operand: object) -> Value | None:
         return None if operand is None else self.value(operand)
 
-    def join(self, join: Join, first: Value, other: object) -> Value:
-        """Operands of different types give PyTorch's type for the result."""
-        second = self._term(other, first)
-        dtype = first.dtype if first.dtype == second.dtype else self.dtype
-        return self.graph.chain(self.name, (first, second), (Link(), Link(join)), dtype)
-
-    def _term(self, operand: object, beside: Value) -> Value:
-        """A fixed number is a constant: in its neighbour's type if that holds it exactly."""
+    def term(self, operand: object) -> Value | float:
+        """Of a sum or a product."""
         if isinstance(operand, Variable):
             self.inputs.append((operand.node, functools.partial(operand.as_tensor, self.device)))
             return self.graph.input(f"{self.name}.number", ())
-        if isinstance(operand, bool) or not isinstance(operand, numbers.Real):
-            return self.value(operand)
-        number = np.array(float(operand))
-        with np.errstate(over="ignore"):
-            is_exact = float(number.astype(beside.dtype.numpy)) == operand
-        return self.graph.constant(
-            f"{self.name}.number", number, dtype=beside.dtype if is_exact else "float32"
-        )
+        return float(operand) if isinstance(operand, numbers.Real) else self.value(operand)
 
     def _declare(self, tensor: Any, node: fx.Node, dtype: torch.dtype) -> Value:
         name = node.name if dtype == tensor.dtype else f"{node.name}.{dtype_name(dtype)}"
