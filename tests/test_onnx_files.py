@@ -179,6 +179,7 @@ TWO_INPUTS = "m (float[n, 2] a, float[n, 2] b) => (float[] y) { y = Add (a, b) }
         ({"input_shapes": {"a": (3,)}}, ValueError, "the model fixes it as (n, 2)"),
         ({"input_shapes": {"a": (3, 2), "b": (1, 2)}}, ValueError, "n is 3 elsewhere"),
         ({"input_shapes": {"a": (-1, 2)}}, ValueError, "input_shapes['a']"),
+        ({"channels_last": "yes"}, TypeError, "from_onnx: channels_last must be True or False"),
         ({"dtype": "int8"}, TypeError, "dtype must be one of float32, float16, bfloat16"),
     ],
     ids=str,
@@ -190,6 +191,14 @@ def test_bad_arguments(save, arguments, kind, message):
 def test_one_input_fixes_a_size_for_the_others(save):
     program = snapshot(gcv.from_onnx(str(save(TWO_INPUTS)), input_shapes={"b": (7, 2)}))
     assert [(value.name, value.shape) for value in program.inputs] == [("a", (7, 2)), ("b", (7, 2))]
+
+
+def test_channels_last_inputs_give_channels_last_results(save):
+    path = save("m (float[1, 2, 5, 5] x) => (float[] y) { c = Conv (x, w) y = Relu (c) }", w=WEIGHT)
+    x = normal((1, 5, 5, 2)).transpose(0, 3, 1, 2)
+    y = gcv.plan(gcv.from_onnx(path, channels_last=True), device="cpu").run({"x": x})["y"]
+    assert y.transpose(0, 2, 3, 1).flags.c_contiguous
+    np.testing.assert_allclose(y, evaluated(path, x=x)["y"], atol=1e-5)
 
 
 def test_the_type_is_the_first_inputs_unless_given(save):

@@ -8,7 +8,7 @@ from pathlib import Path
 from graphconv.cli.terminal import UsageError
 from graphconv.errors import GraphConvError, InvalidValueError
 from graphconv.graph import Graph, snapshot
-from graphconv.onnx_import import import_graph
+from graphconv.onnx_import import from_onnx
 from graphconv.operations import Convolution
 from graphconv.problem_files import ProblemRecord
 
@@ -50,7 +50,9 @@ def check_shapes_are_used(arguments: argparse.Namespace, paths: Sequence[str]) -
 
 def read_model(path: str, arguments: argparse.Namespace, dtype: str | None = None) -> ModelRecord:
     try:
-        graph = import_graph(path, dict(arguments.input_shape), dtype, channels_last=arguments.channels_last)
+        graph = from_onnx(
+            path, input_shapes=dict(arguments.input_shape), dtype=dtype, channels_last=arguments.channels_last
+        )
     except GraphConvError as error:
         message = " ".join(map(str.strip, str(error).removeprefix("from_onnx: ").splitlines()))
         hint = f" (here, {SHAPE_FLAG} NAME=N,C,H,W for each input)" if "input_shapes" in message else ""

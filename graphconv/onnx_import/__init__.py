@@ -7,6 +7,7 @@ from typing import Any
 
 from graphconv.errors import MissingExtraError
 from graphconv.graph import Graph
+from graphconv.sizes import truth_value
 
 
 def from_onnx(
@@ -14,13 +15,16 @@ def from_onnx(
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dtype: Any = None,
+    channels_last: bool = False,
 ) -> Graph:
     """The model in an ONNX file, with its inputs and outputs under their own names.
 
     `input_shapes` fixes the sizes that the model leaves open, such as the batch. Every tensor takes the float
-    type `dtype`, by default that of the model's first input. One error lists all unsupported nodes.
+    type `dtype`, by default that of the model's first input. `channels_last` declares the inputs' order in
+    memory, as for `Graph.input`. One error lists all unsupported nodes.
     """
-    return import_graph(path, input_shapes, dtype, channels_last=False)
+    channels_last = truth_value(channels_last, "from_onnx: channels_last")
+    return import_graph(path, input_shapes, dtype, channels_last=channels_last)
 
 
 def import_graph(path: object, input_shapes: object, dtype: object, *, channels_last: bool) -> Graph:

@@ -104,7 +104,7 @@ def _axes(site: Site, x: Value, scales_index: int) -> tuple[list[_Axis], bool]:
         scale = wanted / size if scales is None else entry
         while scales is not None and math.floor(scale * size) < int(wanted):
             scale = math.nextafter(max(scale, wanted / size), math.inf)
-        # As in PyTorch and ONNX Runtime, an axis that keeps its size is copied.
+        # As in PyTorch, an axis that keeps its size is copied. ONNX Runtime resamples it if another changes.
         axes[axis] = _Axis(size, int(wanted), 1.0 if int(wanted) == size else scale)
     return axes, scales is None
 
