@@ -24,7 +24,6 @@ from benchmarks.clocks import Contender, cpu_seconds, gpu_seconds
 from benchmarks.layers import CLASSES, WrongResultError, relative_error
 from benchmarks.models import NETWORKS, export
 from graphconv.devices import Device
-from graphconv.onnx_import import import_graph
 from graphconv.runtime.discovery import resolve_device
 
 # Errors add up over the layers, so a network is allowed this many times one convolution's tolerance.
@@ -89,7 +88,7 @@ def measure(name: str, device: Device, options: argparse.Namespace, path: Path) 
     for accuracy_class in options.classes:
         dtype, tolerance = CLASSES[accuracy_class]
         x = channels_last(source.to(dtype)) if device.is_gpu else source
-        graph = import_graph(path, {"x": x.shape}, dtype, channels_last=device.is_gpu)
+        graph = gcv.from_onnx(path, input_shapes={"x": x.shape}, dtype=dtype, channels_last=device.is_gpu)
         plan = gcv.plan(graph, device=place, tolerance=tolerance, fuse=not options.no_fuse)
         if options.tune:
             plan = plan.tune({"x": x}, seconds=options.tune)

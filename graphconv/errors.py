@@ -12,10 +12,6 @@ class InvalidValueError(GraphConvError, ValueError):
     """An argument has the right type and a wrong value."""
 
 
-class UnknownAlgorithmError(InvalidValueError):
-    """`algorithm` names nothing that exists, whatever the problem."""
-
-
 class InvalidTypeError(GraphConvError, TypeError):
     """An argument, or an array's elements, have the wrong type."""
 

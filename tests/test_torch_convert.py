@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphconv as gcv
 import graphconv.torch as gct
-from graphconv.torch import caches, converting, modules, timing
+from graphconv.torch import caches, choosing, modules, timing
 from tests.torch_cases import assert_close, kinds_of, strict_and_fresh  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -57,7 +57,8 @@ def clock(monkeypatch):
             contender.call()
         return answers.pop(0)
 
-    monkeypatch.setattr(converting, "seconds_per_call", seconds_per_call)
+    monkeypatch.setattr(choosing, "seconds_per_call", seconds_per_call)
+    monkeypatch.setattr(choosing, "device_seconds_per_call", seconds_per_call)
     yield answers
     assert not answers
 
@@ -184,6 +185,20 @@ def test_a_model_that_is_slower_as_a_whole_stays_on_pytorch(clock):
     assert "the whole model" in gct.explain(model)[0].reason
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_the_smallest_gains_are_given_up_for_the_hosts_sake(clock):
+    clock += [(1e-5, 3e-5), (1e-5, 2e-5), (1e-5, 4e-5)]
+    clock += [(9.0, 7.0, 8.0, 10.0)]  # with 3, 2, 1 and 0 layers moved
+    model = gct.convert(small_model().cuda(), torch.randn(2, 3, 8, 8, device="cuda"))
+    assert on_graphconv(model) == ["0", "5"]
+    assert "took 9.00 s with all such layers, and 7.00 s with 2 of them" in gct.explain(model)[1].reason
+
+
+def test_a_misspelt_algorithm_is_refused_without_an_example():
+    with pytest.raises(gcv.GraphConvError, match="algorithm 'vinograd' is unknown: did you mean 'winograd'"):
+        gct.convert(small_model(), algorithm="vinograd")
+
+
 def test_equal_layers_are_timed_once_and_unreached_ones_not_at_all(clock):
     clock += [(1.0, 2.0)] * 2
     model = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)))
@@ -273,6 +288,12 @@ def test_a_checkpointed_model_converts_and_trains(reentrant, clock):
 def test_the_clock_counts_the_hosts_time():
     contenders = [timing.Contender(lambda: None, lambda: time.sleep(0.003))]
     assert timing.seconds_per_call(contenders, [torch.device("cpu")])[0] >= 0.003
+
+
+@pytest.mark.gpu
+def test_a_layers_clock_leaves_out_the_hosts_time_on_a_gpu():
+    contenders = [timing.Contender(lambda: None, lambda: time.sleep(0.1))]
+    assert timing.device_seconds_per_call(contenders, torch.device("cuda"))[0] < 0.05
 
 
 def test_a_model_that_fails_on_its_example_is_unchanged():

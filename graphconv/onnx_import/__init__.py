@@ -24,10 +24,6 @@ def from_onnx(
     memory, as for `Graph.input`. One error lists all unsupported nodes.
     """
     channels_last = truth_value(channels_last, "from_onnx: channels_last")
-    return import_graph(path, input_shapes, dtype, channels_last=channels_last)
-
-
-def import_graph(path: object, input_shapes: object, dtype: object, *, channels_last: bool) -> Graph:
     if importlib.util.find_spec("onnx") is None:
         raise MissingExtraError(
             'from_onnx needs the onnx package: install graphconv\'s onnx extra (pip install ".[onnx]" in its '

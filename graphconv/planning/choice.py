@@ -11,7 +11,7 @@ from graphconv import algorithms
 from graphconv.accuracy import SAFETY_FACTOR
 from graphconv.devices import Device
 from graphconv.engines import Engine
-from graphconv.errors import InvalidValueError, LimitError, UnknownAlgorithmError
+from graphconv.errors import InvalidValueError, LimitError
 from graphconv.operations import Convolution
 from graphconv.planning.estimates import Estimate, Offer, Task, estimate, estimate_at, offers
 from graphconv.planning.options import PlanOptions
@@ -20,7 +20,7 @@ from graphconv.planning.tuned import TunedChoice, VariantId, problem_key
 from graphconv.sizes import format_bytes
 from graphconv.solvers import SOLVERS
 from graphconv.solvers.base import Variant
-from graphconv.solvers.variant_names import known_patterns, likely_meant
+from graphconv.solvers.variant_names import check_spelling
 
 # From this size on, a problem that no solver takes is a matter of memory.
 _HUGE_BYTES = 32 << 30
@@ -150,7 +150,7 @@ class Choice:
 
 
 def choose(conv: Convolution, request: Request) -> Choice:
-    _check_algorithm_is_known(conv, request)
+    check_spelling(request.algorithm, f"{conv.kind} {conv.name!r}")
     options = _options(request, request.constant_filter)
     problem = request.task.problem
     largest = max(tensor.nbytes for tensor in (problem.x, problem.w, problem.y))
@@ -226,24 +226,6 @@ def _options(request: Request, keeps_filters: bool) -> tuple[Estimate, ...]:
         for offer in request.offers
         if offer.variant is not None and request.objection(offer) is None
     )
-
-
-def _check_algorithm_is_known(conv: Convolution, request: Request) -> None:
-    """A misspelt name is an error even where the rest of the list would do."""
-    solvers = {solver.name for solver in SOLVERS}
-    for pattern in request.algorithm:
-        name = pattern.removeprefix("-")
-        if pattern == "auto" or name in solvers:
-            continue
-        is_offered = name != "auto" and any(algorithms.matches(name, offer.name) for offer in request.offers)
-        if is_offered or name in known_patterns():
-            continue
-        meant = likely_meant(name)
-        hint = "" if meant is None else f"did you mean {pattern.removesuffix(name) + meant!r}? Else "
-        raise UnknownAlgorithmError(
-            f"{conv.kind} {conv.name!r}: algorithm {pattern!r} is unknown: {hint}use 'auto', or a name that "
-            f"starts with {' or '.join(sorted(solvers))}; plan.explain() lists them"
-        )
 
 
 def _why_nothing_fits(request: Request) -> str:

@@ -3,7 +3,9 @@
 import difflib
 import functools
 import itertools
+from collections.abc import Iterable
 
+from graphconv.errors import InvalidValueError
 from graphconv.winograd.candidates import TILE_SIZES
 from graphconv.winograd.domains import Domain
 
@@ -31,3 +33,18 @@ def known_patterns() -> frozenset[str]:
 def likely_meant(pattern: str) -> str | None:
     # No longer name is near any other, and comparing takes quadratic time.
     return next(iter(difflib.get_close_matches(pattern[:64], known_patterns(), n=1)), None)
+
+
+def check_spelling(patterns: Iterable[str], what: str) -> None:
+    """A misspelt name is an error even where the rest of the list would do."""
+    for pattern in patterns:
+        name = pattern.removeprefix("-")
+        if pattern == "auto" or name in known_patterns():
+            continue
+        meant = likely_meant(name)
+        hint = "" if meant is None else f"did you mean {pattern.removesuffix(name) + meant!r}? Else "
+        solvers = sorted({solver for (solver,), *_ in _FAMILIES})
+        raise InvalidValueError(
+            f"{what}: algorithm {pattern!r} is unknown: {hint}use 'auto', or a name that starts with "
+            f"{' or '.join(solvers)}; plan.explain() lists them"
+        )
