@@ -1,6 +1,7 @@
 // The mean and the variance of each channel in each part of each sample's points.
 // A team of threads shares one part of CHANNEL_LANES channels. Each member sums a few distances from its own first
 // value, so that a large mean cancels nothing, and then the members merge their moments in a fixed tree.
+#include "early_start.cuh"
 #include "moments.cuh"
 #include "pack.cuh"
 
@@ -39,6 +40,7 @@ inline TeamMoments gather(const Source* x, int64 step, int packs) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) channel_moments(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   // An odd number of words each, so neighbours fall into different banks.
   __shared__ float words[THREADS][sizeof(TeamMoments) / sizeof(float)];
   TeamMoments* shared = reinterpret_cast<TeamMoments*>(words);

@@ -1,5 +1,6 @@
 // Depthwise convolution at stride 1, channels-last. A thread keeps POINTS neighbouring results along W for LANES
 // channels, and slides the filter's row over them, so it loads and converts each value once for that row.
+#include "early_start.cuh"
 #include "epilogue.cuh"
 #include "indexing.cuh"
 
@@ -64,6 +65,7 @@ inline void store_run(const Arguments& args, Point point, int channel, const Sum
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     depthwise(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   unsigned rest = blockIdx.x * THREADS + threadIdx.x;
   if (rest >= args.threads) return;
   const int pack = args.slab_packs.take(rest), h = args.height.take(rest), w = args.runs.take(rest) * POINTS;

@@ -1,6 +1,7 @@
 // The forward convolution and the data gradient, directly. A thread takes POINTS points of one row of a
 // phase, so that each weight it loads is used several times.
 #include "direct.cuh"
+#include "early_start.cuh"
 
 struct Arguments {
   const Source* source;
@@ -76,6 +77,7 @@ inline void add_all_taps(const Arguments& args, const Phase& phase, const Point&
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) direct(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   unsigned rest = blockIdx.x;
   const Phase phase(args.geometry, rest);
   rest = rest * THREADS + threadIdx.x;

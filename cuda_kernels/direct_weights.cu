@@ -2,6 +2,7 @@
 // points, and writes a partial result. `ways` threads interleave on each run, where points are neighbours in memory.
 // TAPS is above 1 only where the next tap of a point reads the same x as this tap of the next point.
 #include "direct.cuh"
+#include "early_start.cuh"
 
 struct Arguments {
   const Source* x;
@@ -78,6 +79,7 @@ inline unsigned add_row(const Arguments& args, const Source* x, const Source* dy
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     direct_weights(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   unsigned rest = blockIdx.x * THREADS + threadIdx.x;
   if (rest >= args.threads) return;
   const int way = args.ways.take(rest), filter = args.out_packs.take(rest) * LANES,

@@ -1,5 +1,6 @@
 // A chain of sums, products and activations. A thread takes LANES elements along the fastest of AXES axes.
 #include "activation.cuh"
+#include "early_start.cuh"
 #include "lanes.cuh"
 
 struct Operand {
@@ -41,6 +42,7 @@ template <class... Links> inline void apply(const Operand* operand, const int64 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   int64 rest = args.first + (int64(blockIdx.x) * THREADS + threadIdx.x) * LANES;
   if (rest >= args.end) return;
 

@@ -1,6 +1,7 @@
-// Hopper's asynchronous units: barriers in shared memory, the copy engine (TMA), and warpgroup products (wgmma).
+// Hopper's asynchronous units: the copy engine (TMA) and warpgroup products (wgmma).
 // Addresses in shared memory are 32-bit offsets. The constants declare Wgmma: see nodes/wgmma_source.py.
 #pragma once
+#include "cluster.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
 
@@ -12,59 +13,6 @@ constexpr int SWIZZLE_PERIOD = 1024;
 static_assert(LINE_BYTES == 32 || LINE_BYTES == 64 || LINE_BYTES == 128);
 
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 3 & (LINE_BYTES - 16)); }
-
-inline int cluster_rank() { return blockIdx.x % CLUSTER; }
-
-inline unsigned address_in_block(unsigned address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-// Every thread of the cluster must call it. Unless it PUBLISHES, it does not wait for this thread's stores.
-template <bool PUBLISHES> inline void synchronise_cluster() {
-  __syncwarp();
-  if constexpr (CLUSTER == 1)
-    asm volatile("barrier.sync 0;" ::: "memory");
-  else if constexpr (PUBLISHES)
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  else
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// A phase ends when all have arrived and the bytes expected have landed.
-struct Barrier {
-  static constexpr int BYTES = 8;
-  unsigned address;
-
-  void initialise(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-
-  // Predicated: a branch among products in flight makes the compiler wait for each of them.
-  template <bool REMOTE> void arrive_if(bool wanted, int rank) const {
-    if constexpr (REMOTE)
-      asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
-                       address_in_block(address, rank)),
-                   "r"(int(wanted))
-                   : "memory");
-    else
-      asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address),
-                   "r"(int(wanted))
-                   : "memory");
-  }
-
-  void arrive_expecting(unsigned bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-  }
-
-  void wait(unsigned parity) const {
-    asm volatile(
-        "{.reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again;}" ::"r"(
-            address),
-        "r"(parity)
-        : "memory");
-  }
-};
 
 // The driver's description of a tensor, and of the box that one copy takes. See nodes/tensor_maps.py.
 // Coordinates run from the fastest axis to the slowest, and what lies outside the tensor arrives as zeros.

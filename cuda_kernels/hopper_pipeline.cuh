@@ -2,6 +2,7 @@
 // rings of stages through the copy engine, running ahead into the next tile, and consumer warpgroups multiply.
 // The blocks of a cluster take tiles with the same columns, and each fetches a share of those for all.
 #pragma once
+#include "early_start.cuh"
 #include "hopper.cuh"
 #include "indexing.cuh"
 
@@ -39,7 +40,7 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS> class Ring {
       full(slot).initialise(1);
       empty(slot).initialise(SHARERS * CONSUMERS * WARPGROUP / WARP);
     }
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
   }
 
   // For the producer: the next free slot, into which it must then copy `bytes`.
@@ -93,6 +94,7 @@ template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
 // `produce(is_elected)` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
 template <class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
   synchronise_cluster<true>();  // the barriers are ready in every block
+  await_previous_kernel();
   const int warpgroup = warpgroup_index();
   if (warpgroup == CONSUMERS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));

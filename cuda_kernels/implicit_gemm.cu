@@ -1,5 +1,6 @@
 // The forward convolution and the data gradient as a GEMM whose left operand is gathered as it is copied.
 // Rows are the points of one phase of the result, columns a group's output channels, and terms (tap, channel).
+#include "early_start.cuh"
 #include "implicit_gemm.cuh"
 
 constexpr int STAGE_CHUNKS = SPLIT ? LINE_CHUNKS / 2 : LINE_CHUNKS;
@@ -89,6 +90,7 @@ class Loader {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     implicit_gemm(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const BlockPlace place(args);
   const int chunks = place.phase.taps[0] * place.phase.taps[1] * place.phase.taps[2] * args.left.chunks;
   Loader loader(args, place);

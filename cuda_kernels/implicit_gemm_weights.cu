@@ -1,5 +1,6 @@
 // The weight gradient as a GEMM whose left operand, x, is gathered as it is copied. The right one is dy.
 // Rows are (tap, input channel), columns a group's output channels, and terms the points of dy.
+#include "early_start.cuh"
 #include "implicit_gemm.cuh"
 
 constexpr int STAGE_POINTS = SPLIT ? PANEL / 2 : PANEL;
@@ -86,6 +87,7 @@ class Loader {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     implicit_gemm_weights(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const BlockPlace place(args);
   Loader loader(args, place);
   WarpTile<Sum> totals = {};

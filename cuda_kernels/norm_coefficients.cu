@@ -1,4 +1,5 @@
 // From moments to the scale and the shift that normalise each channel. A block takes one group of one sample.
+#include "early_start.cuh"
 #include "pack.cuh"
 
 struct Arguments {
@@ -28,6 +29,7 @@ inline double block_sum(double value) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) norm_coefficients(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const int64 unit = args.first + blockIdx.x, sample = unit / args.groups, channels = args.groups * args.group_channels;
   const int64 first_channel = (unit - sample * args.groups) * args.group_channels;
   const auto offset_of = [&](int64 channel) -> double {

@@ -1,4 +1,5 @@
 // Packs an operand in one pass. A scale is guessed from a few values, and operand_repair.cu checks the guess.
+#include "early_start.cuh"
 #include "operand_pack.cuh"
 
 // One chunk from each of PROBES equal runs, at an irregular place, so that the probes meet different channels.
@@ -21,6 +22,7 @@ inline int guess_exponent(const Arguments& args, unsigned scope) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) operand_pack(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   Share share(args);
   share.load_round();  // in flight beside the probes
   if constexpr (SCALED) {

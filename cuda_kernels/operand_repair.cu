@@ -1,8 +1,10 @@
 // Settles each scope's scale from its true peak, and packs the scope again if operand_pack.cu guessed too high.
 // No guess is too low by more than the headroom, since the values that it came from are among the scope's.
+#include "early_start.cuh"
 #include "operand_pack.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) operand_repair(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   Share share(args);
   const int guess = args.guesses[share.scope];
   const float* peaks = args.peaks + int64(share.scope) * args.parts;

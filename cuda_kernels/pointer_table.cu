@@ -1,4 +1,5 @@
 // The address of every matrix of a batched GEMM, for a library that takes no strides.
+#include "early_start.cuh"
 
 constexpr int STACKS = 3;
 
@@ -11,6 +12,7 @@ struct Arguments {
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/pointer_table.py");
 
 extern "C" __global__ void __launch_bounds__(THREADS) pointer_table(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const int matrix = blockIdx.x * THREADS + threadIdx.x;
   if (matrix >= args.count) return;
   const char* const starts[STACKS] = {args.left, args.right, args.product};

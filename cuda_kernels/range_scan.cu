@@ -1,4 +1,5 @@
 // The largest finite magnitude in each part of each sample. A block takes one part.
+#include "early_start.cuh"
 #include "peak.cuh"
 
 struct Arguments {
@@ -10,6 +11,7 @@ struct Arguments {
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/range_scan.py");
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) range_scan(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const unsigned part = args.first_part + blockIdx.x;
   const Source* sample = args.x + part / args.parts * args.sample_stride;
   const int64 start = part % args.parts * args.part_packs, end = min(start + args.part_packs, args.sample_packs);

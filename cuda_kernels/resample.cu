@@ -1,6 +1,7 @@
 // Pooling, interpolation and padding. A thread makes CHANNEL_LANES channels of one point, or one channel of
 // POINT_LANES points along the width. Threads follow y's memory order.
 #include "axis_map.cuh"
+#include "early_start.cuh"
 #include "pack.cuh"
 
 struct Arguments {
@@ -60,6 +61,7 @@ inline void reduce(const Arguments& args, const Source* x, const Taps& depth, co
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) resample(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const int64 thread = int64(blockIdx.x) * THREADS + threadIdx.x;
   if (thread >= args.threads) return;
 

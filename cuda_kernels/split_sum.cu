@@ -1,5 +1,6 @@
 // The sum of a split reduction's partial results, in a fixed order, and the epilogue.
 // The rows of a block share the partials of its elements.
+#include "early_start.cuh"
 #include "epilogue.cuh"
 
 struct Arguments {
@@ -11,6 +12,7 @@ struct Arguments {
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "differs from nodes/split_sum.py");
 
 extern "C" __global__ void __launch_bounds__(THREADS) split_sum(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   __shared__ Sum shared[THREADS];
   const int64 element = int64(blockIdx.x) * blockDim.x + threadIdx.x;
   Sum sum = 0;

@@ -1,5 +1,6 @@
 // A copy between tensors whose fastest axes differ, as a stack of matrices: a row is contiguous in the source, and
 // a column in the target. A block turns one tile in shared memory. The structs mirror nodes/transposing_copy.py.
+#include "early_start.cuh"
 #include "indexing.cuh"
 #include "pack.cuh"
 
@@ -87,6 +88,7 @@ inline void write_tile(const Arguments& args, Element* target, unsigned first_ro
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) transposing_copy(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   __shared__ __align__(16) Element tile[ROWS * COLUMNS];
   unsigned rest = blockIdx.x;
   const unsigned first_column = args.column_tiles.take(rest) * COLUMNS, first_row = args.row_tiles.take(rest) * ROWS;

@@ -3,6 +3,8 @@
 // A cluster takes a sample, and each of its blocks some channels of the whole image. They share their peaks,
 // and so find the sample's scale. Each transform has a namespace, with the constants that its own kernel would get.
 #include "activation.cuh"
+#include "cluster.cuh"
+#include "early_start.cuh"
 #include "indexing.cuh"
 #include "peak.cuh"
 #include "scaling.cuh"
@@ -56,25 +58,41 @@ inline float fill_image(const Arguments& args) {
   return peak;
 }
 
-// Every thread must call it. The image is whole on return.
-inline float cluster_peak(float peak) {
-  peak = block_row_peak(peak);
-#if __CUDA_ARCH__ >= 900
-  if constexpr (CLUSTER > 1) {
-    __shared__ float peaks[CLUSTER];
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // every block has started
-    if (threadIdx.x < CLUSTER)
-      asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.f32 [a], %2;}" ::"r"(
-                       unsigned(__cvta_generic_to_shared(peaks + blockIdx.x % CLUSTER))),
-                   "r"(threadIdx.x), "f"(peak)
-                   : "memory");
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    return warp_peak(peaks[threadIdx.x % WARP % CLUSTER]);
+// The blocks send each other their peaks. A cluster's own barrier would wait for their stores to y as well.
+class PeakExchange {
+ public:
+  PeakExchange() {
+    if constexpr (CLUSTER > 1) {
+      if (threadIdx.x == 0) {
+        landed().initialise(1);
+        landed().arrive_expecting(CLUSTER * sizeof(float));
+        publish_barriers();
+      }
+      __syncwarp();
+      asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    }
   }
-#endif
-  __syncthreads();
-  return peak;
-}
+
+  // Every thread must call it. The image is whole on return.
+  float largest(float peak) const {
+    peak = block_row_peak(peak);
+    __syncthreads();
+    if constexpr (CLUSTER > 1) {
+      __shared__ float peaks[CLUSTER];
+      asm volatile("barrier.cluster.wait;" ::: "memory");  // every block's barrier is ready
+      if (threadIdx.x < CLUSTER) landed().send(__cvta_generic_to_shared(peaks + cluster_rank()), peak, threadIdx.x);
+      landed().wait(0);
+      peak = warp_peak(peaks[threadIdx.x % WARP % CLUSTER]);
+    }
+    return peak;
+  }
+
+ private:
+  static Barrier landed() {
+    __shared__ int64 word;
+    return {unsigned(__cvta_generic_to_shared(&word))};
+  }
+};
 
 inline void transform_image(const Arguments& args, int exponent) {
   for_own_tiles<input::LANES>(args, args.input_tiles, [&](int row, int column) {
@@ -91,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT, RESIDENT_BLOCKS)
     __cluster_dims__(CLUSTER, 1, 1)
 #endif
         winograd_between(const __grid_constant__ Arguments args) {
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;");
-  transform_image(args, exponent_for_peak(cluster_peak(fill_image(args))));
+  const PeakExchange peaks;
+  await_previous_kernel();
+  transform_image(args, exponent_for_peak(peaks.largest(fill_image(args))));
 }

@@ -1,4 +1,5 @@
 // U = G w Gᵀ for weights of any strides. A block takes one output channel, so it can find that channel's scale.
+#include "early_start.cuh"
 #include "peak.cuh"
 #include "winograd.cuh"
 
@@ -101,6 +102,7 @@ inline int filter_exponent(const Arguments& args, const Filter& filter) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const int index = args.first_row + blockIdx.x;
   const int group = index / args.padded_filters, row = index % args.padded_filters;
   const Filter filter{row < args.filters ? args.w + (group * args.filters + row) * args.w_strides.outer : nullptr,

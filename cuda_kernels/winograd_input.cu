@@ -3,6 +3,7 @@
 // A row of the block takes one tile with all its channels, LANES to a thread. So it finds the tile's
 // scale from values already in registers, and range scaling needs no pass of its own over x,
 // unless several windows must share a scale.
+#include "early_start.cuh"
 #include "winograd_input.cuh"
 
 // Values are rounded to x's type, as they would be on their way through memory.
@@ -58,6 +59,7 @@ inline float peak_of_other_columns(const Arguments& args, const InputWindow& win
 }
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const unsigned column_blocks = WHOLE_TILES ? 1 : ceil_div(args.layout.columns(), blockDim.x * LANES);
   const Place place(args, blockDim.y, column_blocks, blockDim.x * LANES);
   const int column = place.block_column + threadIdx.x * LANES;

@@ -2,6 +2,7 @@
 //
 // A block takes a few tiles and LANES channels for each lane of a warp. It reads with lanes along
 // the image's rows, turns the data in shared memory, and writes with a warp per tile and lanes along channels.
+#include "early_start.cuh"
 #include "guarded.cuh"
 #include "winograd_input.cuh"
 
@@ -58,6 +59,7 @@ inline void stage_channels(const Arguments& args, const int64 (&offsets)[SLOTS],
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
     winograd_input_transposing(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   __shared__ int64 offsets[SLOTS];  // in bytes
   __shared__ StagedTiles staged;
   const Place place(args, BLOCK_TILES, ceil_div(args.layout.columns(), WARP * LANES), WARP * LANES);

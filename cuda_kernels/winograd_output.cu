@@ -1,5 +1,6 @@
 // y = Aᵀ M A and the epilogue, for a y of any strides, at its best channels-last.
 // On the way it can gather what the next operation would read y for: a norm's moments, and the peaks for a scale.
+#include "early_start.cuh"
 #include "moments.cuh"
 #include "peak.cuh"
 #include "winograd_output.cuh"
@@ -37,6 +38,7 @@ inline void store_moments(const Arguments& args, const Place& place, int channel
 
 extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
     winograd_output(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   const Place place(args);
   const int channel = args.layout.channel_of(place.column);
   Gathered gathered;

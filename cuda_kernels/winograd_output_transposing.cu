@@ -2,6 +2,7 @@
 //
 // A block reads with lanes along channels, turns the results in shared memory, and then reads the
 // residual and writes y with lanes along the image's rows.
+#include "early_start.cuh"
 #include "guarded.cuh"
 #include "winograd_output.cuh"
 
@@ -57,6 +58,7 @@ inline void write_channels(const Arguments& args, int block_column, Staged& stag
 
 extern "C" __global__ void __launch_bounds__(WARP* BLOCK_TILES)
     winograd_output_transposing(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   __shared__ Staged staged;
   const Place place(args);
   const bool has_tile = place.row < args.grid.tile_count;

@@ -1,4 +1,5 @@
 // dw = Aᵀ (Σ chunks M) A, for a dw of any strides. A warp takes WARP input channels of one piece of one filter.
+#include "early_start.cuh"
 #include "guarded.cuh"
 #include "winograd.cuh"
 
@@ -36,6 +37,7 @@ inline void sum_chunks(const Arguments& args, const float* first, float (&sums)[
 // Asking for few resident blocks leaves the compiler registers to have all of a chunk's loads in flight.
 extern "C" __global__ void __launch_bounds__(WARP* BLOCK_WARPS, 2)
     winograd_weight_gradient(const __grid_constant__ Arguments args) {
+  await_previous_kernel();
   // An odd row length keeps a warp's writes free of bank conflicts.
   __shared__ float staged[BLOCK_WARPS][WARP][TARGET | 1];
   const unsigned lane = threadIdx.x, warp = blockIdx.x * BLOCK_WARPS + threadIdx.y;

@@ -10,8 +10,8 @@ from graphconv.nodes.winograd_input import InputArguments, WinogradInput
 from graphconv.nodes.winograd_output import OutputArguments, WinogradOutput
 from graphconv.sizes import ceil_div, round_up
 
-# By a thread's channels: the most warps of a block, and the blocks that must then fit in the registers.
-_SIZES = {1: (12, 2), 2: (12, 2), 4: (16, 1)}
+# Small blocks, so that some load while others compute. With a fourth, their registers would spill.
+RESIDENT_BLOCKS, _MOST_WARPS = 3, 4
 
 
 class _Arguments(ctypes.Structure):
@@ -73,9 +73,9 @@ class WinogradBetween(Node):
         return tiles * self.block_channels // (WARP * self._lanes)
 
     @property
-    def turns(self) -> int:
-        """How many items a warp takes, one after another."""
-        return ceil_div(self._items, _SIZES[self._lanes][0])
+    def _warps(self) -> int:
+        """The fewest that take the items in as many turns as the most would."""
+        return ceil_div(self._items, ceil_div(self._items, _MOST_WARPS))
 
     @property
     def block_channels(self) -> int:
@@ -112,8 +112,8 @@ class WinogradBetween(Node):
             "RANK": len(self.output.tiling.axes),
             "CLUSTER": self.cluster,
             "WRITES_Y": self.writes_y,
-            "THREAD_LIMIT": _SIZES[self._lanes][0] * WARP,
-            "RESIDENT_BLOCKS": _SIZES[self._lanes][1],
+            "THREAD_LIMIT": _MOST_WARPS * WARP,
+            "RESIDENT_BLOCKS": RESIDENT_BLOCKS,
         }
         return kernel_launch(
             "winograd_between",
@@ -121,7 +121,7 @@ class WinogradBetween(Node):
             arguments,
             {path: buffer for path, buffer in pointers.items() if path not in unused},
             blocks=samples * self.cluster,
-            block=(WARP * ceil_div(self._items, self.turns), 1),
+            block=(WARP * self._warps, 1),
             declarations="\n".join(
                 f"namespace {name} {{\n{launch.kernel.constants}\n}}" for name, launch in launches.items()
             ),

@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel, and its disk cache survives damage and company. No GPU is needed."""
 
 import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.runtime.cuda import compiler
 from graphconv.winograd.domains import Domain
 from tests.harness import around_convolutions
-from tests.test_node_fusion import network
+from tests.test_node_fusion import network, plan_joining_any_batch
 
 PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
 
@@ -91,7 +92,7 @@ GRAPHS = {
 
 @functools.cache
 def nodes_of(graph, preset):
-    schedule = gcv.plan(
+    schedule = plan_joining_any_batch(
         graph, device=preset, gemm="skcuda" if graph is GRAPHS["skcuda"] else "auto"
     )._schedule
     return [(node, next(step.spans())) for step in (*schedule.setup, *schedule.steps) for node in step.nodes]
@@ -129,6 +130,16 @@ def kernel():
 def test_the_graphs_reach_every_kernel_file():
     reached = {k.name for graph in GRAPHS.values() for p in PRESET_OF.values() for k in kernels_of(graph, p)}
     assert reached == {path.stem for path in compiler.KERNEL_FOLDER.glob("*.cu")}
+
+
+@pytest.mark.parametrize("path", sorted(compiler.KERNEL_FOLDER.glob("*.cu")), ids=lambda path: path.stem)
+def test_every_kernel_awaits_the_one_before(path):
+    """One that did not would race only now and then."""
+    before_work = r"args\) \{\s+(const PeakExchange peaks;\s+)?await_previous_kernel\(\);"
+    source = path.read_text()
+    if "HOPPER_KERNEL" in source:
+        source, before_work = (path.parent / "hopper_pipeline.cuh").read_text(), r"await_previous_kernel\(\);"
+    assert re.search(before_work, source)
 
 
 def test_the_graphs_reach_every_domain_and_activation():

@@ -1,10 +1,13 @@
 """Fusion between a GPU's nodes: what is fused, seen on a preset, and that the results stay as they were."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import graphconv as gcv
 from graphconv.accuracy import measure_error
+from graphconv.planning.node_fusion import small_images
 from tests.harness import assert_matches_reference, normal, run_poisoned
 from tests.test_passes import Net
 
@@ -81,8 +84,7 @@ CASES = {
     ),
     "small image": ((5, 24, 7, 7), lambda net: tower(net, 44), [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "small image, in clusters": ((3, 328, 4, 8), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
-    "small image, many tiles": ((270, 16, 14, 14), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
-    "small image, one crowded wave": ((100, 16, 8, 8), tower, [IN, "gemm", OUT] * 4),
+    "small image, many tiles": ((3, 16, 14, 14), tower, [IN, *["gemm", BETWEEN] * 3, "gemm", OUT]),
     "large image": (LARGE, lambda net: net.layer(net.layer(net.x)), [IN, "gemm", OUT] * 2),
 }
 
@@ -99,8 +101,13 @@ def network(name, dtype):
     return net
 
 
+def plan_joining_any_batch(graph, **options):
+    with mock.patch.object(small_images, "_FEWEST_WAVES", 0):
+        return gcv.plan(graph, **options)
+
+
 def plan_of(name, dtype, device, **options):
-    return gcv.plan(network(name, dtype), device=device, **options)
+    return plan_joining_any_batch(network(name, dtype), device=device, **options)
 
 
 def stages(plan):
@@ -131,6 +138,12 @@ def test_a_gpu_without_clusters_gives_a_block_all_the_channels():
         return {node.cluster for node in nodes if node.kind == BETWEEN}
 
     assert (clusters("a100"), clusters("h100")) == ({1}, {3})
+
+
+def test_a_small_batch_is_not_joined():
+    net = StagedNet((64, 512, 8, 8), "bfloat16", channels_last=True)
+    net.output("y", tower(net))
+    assert stages(gcv.plan(net, device="h100")) == [IN, "gemm", OUT] * 4
 
 
 def test_the_choice_of_variant_counts_what_fusion_saves():

@@ -14,7 +14,7 @@ from graphconv.nodes.launches import KernelLaunch
 from graphconv.runtime.cuda.compiler import KERNEL_FOLDER
 from graphconv.runtime.executor import random_array
 from tests.harness import around_convolutions, conv_graph, normal
-from tests.test_node_fusion import network
+from tests.test_node_fusion import plan_of
 
 # The algorithm, type, channels, groups and stride. Sizes divide no tile or block.
 CASES = [
@@ -54,7 +54,7 @@ def plans(device):
     for channels_last in (True, False):
         yield gcv.plan(around_convolutions("float16", channels_last), device=device)
     for name in FUSED:
-        yield gcv.plan(network(name, "float16"), device=device)
+        yield plan_of(name, "float16", device)
 
 
 def test_the_workload_reaches_every_kernel_file():

@@ -251,7 +251,8 @@ def _gradients(kind: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.contiguous(memory_format=ctx.order)  # once, for both of its readers
     of_first = of_second = of_bias = None
     if needs[2]:
-        of_bias = grad.sum([0, *range(2, grad.ndim)], dtype=ctx.bias_dtype)
+        # In two steps, which on a GPU take half as long as one.
+        of_bias = grad.sum([*range(2, grad.ndim)], dtype=torch.float32).sum(0).to(ctx.bias_dtype)
     if kind == CONV:
         if needs[0]:
             of_first = _data_gradient(grad, second, first_shape, settings)

@@ -2,14 +2,15 @@
 
 import math
 
-from graphconv.nodes.winograd_between import WinogradBetween
+from graphconv.nodes.winograd_between import RESIDENT_BLOCKS, WinogradBetween
 from graphconv.nodes.winograd_input import Prologue, WinogradInput
 from graphconv.nodes.winograd_output import WinogradOutput
 from graphconv.planning.node_fusion.flow import Flow, is_same_tensor
 from graphconv.planning.savings import MOST_SMALL_IMAGE_POINTS
 
 _MOST_CLUSTER = 8
-_AMPLE_WAVES, _SPARSE_WAVE = 2, 0.5
+# A block has far more to do than one of either transform alone, so a part-filled wave costs more.
+_FEWEST_WAVES = 2
 _FIRST_WITH_CLUSTERS = (9, 0)
 
 
@@ -28,10 +29,8 @@ def join_transforms(flow: Flow) -> None:
             writes_y=not flow.serves_only(transform.x, transform),
             most_cluster=_MOST_CLUSTER if device.compute_capability >= _FIRST_WITH_CLUSTERS else 1,
         )
-        # Its blocks are large and slow, so it pays only where they come in many waves, or all at once.
-        waves = producer.tiling.batch * between.cluster / device.processors
-        is_parallel = waves >= _AMPLE_WAVES or (waves <= _SPARSE_WAVE and between.turns == 1)
-        if is_parallel and 2 * between.image_bytes <= device.shared_memory_bytes:
+        waves = producer.tiling.batch * between.cluster / (RESIDENT_BLOCKS * device.processors)
+        if waves >= _FEWEST_WAVES and RESIDENT_BLOCKS * between.image_bytes <= device.shared_memory_bytes:
             flow.remove(transform)
             flow.exchange(producer, between)
 

@@ -21,6 +21,7 @@ from graphconv.tensors import TensorSpec
 
 RELAXED_CAPTURE = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
+_FIRST_WITH_EARLY_STARTS = (9, 0)
 _NON_BLOCKING_STREAM = 1
 _LEGACY_DEFAULT_STREAM = 1
 
@@ -93,6 +94,7 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.starts_kernels_early = cuda.Device(index).compute_capability() >= _FIRST_WITH_EARLY_STARTS
         # Held while a run is queued; and throughout a plan's setup or profile, which use the stream below.
         self.lock = threading.RLock()
         self.context = cuda.Device(index).retain_primary_context()

@@ -14,6 +14,7 @@ from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, checked
 from graphconv.runtime.cuda.launcher import Launcher, Work
 
 _INTO_THE_GRAPH = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+_KERNEL_NODE = api.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
 
 
@@ -45,7 +46,8 @@ class _MovableKernel:
 class Recording:
     """The `movable` buffers get an address at each replay; the rest keep the ones they were recorded with.
 
-    With `marks`, one event more than there is work, each launch lies between two of them.
+    With `marks`, one event more than there is work, each launch lies between two of them, and none
+    starts early.
     Callers hold the GPU's lock, in its context.
     """
 
@@ -67,8 +69,10 @@ class Recording:
             for index, item in enumerate(work):
                 if marks:
                     checked(api.cuEventRecordWithFlags(marks[index], stream, _INTO_THE_GRAPH))
+                elif gpu.starts_kernels_early and isinstance(item.launch, KernelLaunch):
+                    _let_next_kernel_start_early(stream)
                 launcher.enqueue(item, addresses)
-                if isinstance(item.launch, KernelLaunch):
+                if slots and isinstance(item.launch, KernelLaunch):
                     self._note_moving_pointers(item.launch, addresses, slots, stream)
             if marks:
                 checked(api.cuEventRecordWithFlags(marks[-1], stream, _INTO_THE_GRAPH))
@@ -120,6 +124,17 @@ class Recording:
 def is_capturing(stream: int) -> bool:
     """The default stream never is, and not asking saves a run a microsecond."""
     return stream != DEFAULT_STREAM and bool(checked(api.cuStreamIsCapturing(stream)))
+
+
+def _let_next_kernel_start_early(stream: Any) -> None:
+    """Once the blocks of the kernel before have left. It awaits their writes for itself."""
+    _, frontier = _capture_frontier(stream)
+    if [checked(api.cuGraphNodeGetType(node)) for node in frontier] == [_KERNEL_NODE]:
+        edge = api.CUgraphEdgeData()
+        edge.type = api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        # Not the port LAUNCH_ORDER, with which a chain of Hopper kernels hangs.
+        edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        checked(api.cuStreamUpdateCaptureDependencies(stream, frontier, [edge], 1, _REPLACE_DEPENDENCIES))
 
 
 def _capture_frontier(stream: Any) -> tuple[Any, list[Any]]:
