@@ -178,3 +178,13 @@ def test_a_weight_gradient_of_one_term_plans_and_runs(device):
     graph.output("dw", graph.conv_backward_weights(x, dy, (200, 8, 3), out_dtype="float16"))
     assert gcv.plan(graph, device="h100", algorithm="implicit_gemm_split").explain()[0].error < 1e-3
     assert_within(problem_error(*case, device, algorithm="implicit_gemm", **options)[0], 1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", "winograd_fused"])
+def test_a_sample_whose_packing_would_overflow_its_count_is_refused(algorithm):
+    """Its points have five chunks each, which would fit, and the pack counts six."""
+    g = gcv.Graph()
+    x = g.input("x", (1, 40, 20_000, 20_000), "float16")
+    g.output("y", g.conv(x, g.constant("w", shape=(8, 40, 3, 3), dtype="float16")))
+    with pytest.raises(gcv.GraphConvError, match="split the input"):
+        gcv.plan(g, device="h100", algorithm=algorithm)

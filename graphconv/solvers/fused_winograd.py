@@ -19,7 +19,7 @@ from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import round_up
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
 from graphconv.solvers.data_gradient import as_forward, in_direction_of
-from graphconv.solvers.gemm_operands import OperandForm, packed_spec, prepare_operand
+from graphconv.solvers.gemm_operands import OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.hopper_tiles import TiledVariant, fused_grids, fused_tiles
 from graphconv.solvers.split_reduction import split_writer
 from graphconv.tensors import TensorSpec
@@ -145,7 +145,7 @@ class FusedWinogradSolver(Solver):
             return "has no tiles in an empty batch"
         points = (tensor.size // tensor.shape[1] for tensor in (forward.x, forward.y))
         # Four times as many chunks of x can be packed.
-        chunks = packed_spec(forward.x, forward.groups, OperandForm.FP16).size // CHUNK // 4
+        chunks = counted_chunks(forward.x, forward.groups, OperandForm.FP16) // 4
         largest = max(*points, chunks, forward.y.size // CHUNK, problem.w.size)
         if max(largest, *(abs(pad) for pads in forward.padding for pad in pads)) > INDEX_LIMIT // 4:
             return f"counts its points and blocks up to {INDEX_LIMIT // 4:,}: split the input"

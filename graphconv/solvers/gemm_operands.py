@@ -41,6 +41,12 @@ def packed_spec(source: TensorSpec, groups: int, form: OperandForm) -> TensorSpe
     return TensorSpec.activations((outer, groups * group_length, *space), form.dtype, channels_last=True)
 
 
+def counted_chunks(source: TensorSpec, groups: int, form: OperandForm) -> int:
+    """The most that a kernel counts. A channels-first point's chunks are packed in whole pairs."""
+    spare = 0 if source.channels_last else source.size // source.shape[1]
+    return packed_spec(source, groups, form).size // CHUNK + spare
+
+
 def prepare_operand(
     site: Site, role: str, source: Buffer, form: OperandForm, device: Device, *, groups: int, one_scale: bool
 ) -> tuple[Operand, list[Step]]:

@@ -13,12 +13,11 @@ from graphconv.nodes.base import Step
 from graphconv.nodes.gemm_config import STAGE_TERMS, GemmConfig
 from graphconv.nodes.implicit_gemm import GemmShape, ImplicitGemm
 from graphconv.nodes.launches import INDEX_LIMIT
-from graphconv.nodes.operand_pack import CHUNK
 from graphconv.problems import ConvProblem, Direction
 from graphconv.sizes import ceil_div
 from graphconv.solvers import gpu_cost
 from graphconv.solvers.base import Site, Solver, Variant, unsupported_device
-from graphconv.solvers.gemm_operands import FORMS, OperandForm, packed_spec, prepare_operand
+from graphconv.solvers.gemm_operands import FORMS, OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.implicit_gemm_hopper import hopper_variants
 from graphconv.solvers.implicit_gemm_hopper_weights import hopper_weights_variants
 from graphconv.solvers.rearranging import swapped_filters
@@ -127,7 +126,7 @@ class GpuImplicitGemm(Solver):
         form = FORMS[problem.sources[0].dtype][0]
         sources = [(problem.x, problem.groups), (problem.y, problem.groups), (problem.w, 1)]
         del sources["xyw".index(problem.direction.roles[2])]
-        chunks = max(packed_spec(spec, groups, form).size // CHUNK for spec, groups in sources)
+        chunks = max(counted_chunks(spec, groups, form) for spec, groups in sources)
         counts = (
             chunks,
             shape.rows,
