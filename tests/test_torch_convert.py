@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -446,3 +447,15 @@ def test_cached_weights_follow_autocast():
         assert_close(rounded, in_float64(layer, x), 6e-3)
         assert_close(layer(x), in_float64(layer, x))
     assert all(plan.constant_bytes for plan in gct.plans())
+
+
+def test_a_model_saved_by_the_first_release_loads_whole():
+    """The fixture holds a layer of each class, converted with these options."""
+    model = torch.load(Path(__file__).parent / "fixtures" / "converted_model_v1.pt", weights_only=False)
+    assert on_graphconv(model) == list("012345")
+    for layer in model:
+        options, cache_weights = modules.options_of(layer)
+        assert (options.algorithm, options.tolerance, options.workspace_limit) == ("-direct", 1e-4, 1 << 20)
+        assert cache_weights
+        x = torch.randn(1, 2, *[4] * len(layer.kernel_size))
+        assert_close(layer(x), in_float64(layer, x), 1e-4)
