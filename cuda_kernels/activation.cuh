@@ -16,6 +16,8 @@ template <Activation KIND> inline float activate(float x, const ActivationParame
     return __fdividef(x, 1.0f + __expf(-x));
   else if constexpr (KIND == Activation::SIGMOID)
     return __fdividef(1.0f, 1.0f + __expf(-x));
+  else if constexpr (KIND == Activation::TANH)
+    return tanhf(x);
   else if constexpr (KIND == Activation::GELU)
     return 0.5f * x * (1.0f + erff(x * 0.70710678f));
   else if constexpr (KIND == Activation::GELU_TANH)  // (1 + tanh(u)) / 2 is the sigmoid of 2u

@@ -13,7 +13,7 @@ struct bfloat16 {
   unsigned short bits;
 };
 
-enum class Activation { IDENTITY, RELU, CLAMP, LEAKY_RELU, SILU, SIGMOID, GELU, GELU_TANH };
+enum class Activation { IDENTITY, RELU, CLAMP, LEAKY_RELU, SILU, SIGMOID, TANH, GELU, GELU_TANH };
 
 constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;

@@ -17,6 +17,7 @@ class ActivationKind(StrEnum):
     LEAKY_RELU = "leaky_relu"
     SILU = "silu"
     SIGMOID = "sigmoid"
+    TANH = "tanh"
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
 
@@ -64,7 +65,7 @@ class Epilogue:
 
 
 _SPELLINGS = (
-    '"relu", "silu", "sigmoid", "gelu", ("gelu", "tanh"), "leaky_relu", ("leaky_relu", slope) '
+    '"relu", "silu", "sigmoid", "tanh", "gelu", ("gelu", "tanh"), "leaky_relu", ("leaky_relu", slope) '
     'or ("clamp", min, max)'
 )
 
@@ -81,7 +82,7 @@ def parse_activation(activation: object, operation: str) -> Activation:
         return float(value)
 
     match [activation] if isinstance(activation, str) else list(activation):
-        case ["relu" | "silu" | "sigmoid" | "gelu" | "leaky_relu" as name]:
+        case ["relu" | "silu" | "sigmoid" | "tanh" | "gelu" | "leaky_relu" as name]:
             return Activation(ActivationKind(name))
         case ["gelu", "none" | "tanh" as approximate]:
             return Activation(ActivationKind.GELU if approximate == "none" else ActivationKind.GELU_TANH)

@@ -105,6 +105,8 @@ def activate(activation: Activation, x: Float64) -> Float64:
             return x * _sigmoid(x)
         case ActivationKind.SIGMOID:
             return _sigmoid(x)
+        case ActivationKind.TANH:
+            return np.tanh(x)
         case ActivationKind.GELU:
             tail: Float64 = np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
             return x * tail / 2

@@ -69,6 +69,7 @@ CASES = {
     "mul both ways": alike("mul", (13, 1, 10), (2, 1, 7, 1)),
     "mul by a scalar": alike("mul", (), ODD),
     "sigmoid": alike("sigmoid", PLANE),
+    "tanh": alike("tanh", PLANE),
     "gelu": alike("gelu", PLANE),
     "gelu tanh": alike("gelu", PLANE, approximate="tanh"),
     "batch norm": batch_norm(PLANE),

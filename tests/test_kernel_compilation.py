@@ -55,7 +55,7 @@ NHWC, NCHW = True, False
 # A new kernel needs a row here whose plan launches it.
 GRAPHS = {
     "fp32 nhwc": convolution("winograd_2x2_fp32", "float32", NHWC, activation="gelu", tail="sigmoid"),
-    "fp32 nchw": convolution("winograd_3x2_fp32", "float16", NCHW, activation=("gelu", "tanh")),
+    "fp32 nchw": convolution("winograd_3x2_fp32", "float16", NCHW, activation=("gelu", "tanh"), tail="tanh"),
     "split nhwc": convolution("winograd_4x4_split", "float32", NHWC, activation=("clamp", 0, 6), tail="silu"),
     "split nchw": convolution("winograd_2x2_split", "float32", NCHW, groups=2, dilation=2, tail="relu"),
     "m32 nhwc": convolution("winograd_2x2_fp16_m32", "float16", NHWC, groups=16, dilation=2),

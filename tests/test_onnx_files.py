@@ -63,7 +63,7 @@ def test_one_error_lists_every_unsupported_node(save):
         t = Abs (s)
         e = Reshape (d, t)
         [invented] f = Invented (e)
-        [unread] dead = Tanh (x)
+        [unread] dead = Elu (x)
         [malformed] y = Relu <slope = 1> (f)
     }"""
     assert refusal(save(text, scales=np.float32([1, 1, 2, 2]))).splitlines()[1:-1] == [
@@ -290,7 +290,7 @@ def test_shapes_decide_an_if_and_the_other_branch_is_ignored(save):
             then_branch = short () => (t) {
                 a = Neg (x)
                 t = If (is_single) <
-                    then_branch = single () => (u) { u = Tanh (a) },
+                    then_branch = single () => (u) { u = Elu (a) },
                     else_branch = pair () => (u) <float k = {10}> { u = Mul (a, k) }>
             },
             else_branch = long () => (t) { a = Add (x, x) t = Relu (a) }>
@@ -298,7 +298,7 @@ def test_shapes_decide_an_if_and_the_other_branch_is_ignored(save):
     path = save(text, one=1, three=3)
     assert evaluated(path, x=np.float32([1, -2]))["y"].tolist() == [-10, 20]
     assert evaluated(path, x=np.float32([1, -2, 3]))["y"].tolist() == [2, 0, 6]
-    assert "Tanh 'u'" in refusal(path, input_shapes={"x": (1,)})
+    assert "Elu 'u'" in refusal(path, input_shapes={"x": (1,)})
 
 
 def test_one_number_after_a_group_norm_joins_its_parameters(save):

@@ -84,7 +84,7 @@ class Medley(nn.Module):
             nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=1.7), nn.Upsample(size=(7, 13)),
             nn.Upsample(scale_factor=1.5, mode="bilinear"), nn.UpsamplingBilinear2d(scale_factor=2),
             nn.AvgPool2d(3, 2, 1, ceil_mode=True), nn.MaxPool2d(3, 2, 1, ceil_mode=True),
-            nn.AdaptiveAvgPool2d(2), nn.ZeroPad2d((1, 2, 0, -1)), nn.PixelShuffle(2),
+            nn.AdaptiveAvgPool2d(2), nn.ZeroPad2d((1, 2, 0, -1)), nn.PixelShuffle(2), nn.Tanh(),
         ])  # fmt: skip
         self.head = nn.Linear(8, 3)
         nn.init.uniform_(self.layers[9].weight)

@@ -83,12 +83,17 @@ def test_a_nan_spoils_its_own_windows_and_its_own_group(channels_last, device):
         np.testing.assert_allclose(run(build, x, device, channels_last), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "gelu", "gelu tanh"])
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "gelu", "gelu tanh"])
 def test_activations_over_the_whole_range(name, device):
     extremes = [np.nan, -1e30, -200, 0, 200, 1e30, 1e-30, -1e-30]
     x = np.concatenate([np.linspace(-20, 20, 4000), extremes]).astype(np.float32)
     expected = CASES[name].peer(torch.from_numpy(x).double()).numpy()
     np.testing.assert_allclose(run(CASES[name].build, x, device), expected, rtol=1e-6, atol=5e-7)
+
+
+def test_tanh_keeps_the_precision_of_small_values(device):
+    x = np.geomspace(1e-30, 2, 500, dtype=np.float32) * np.float32([[1], [-1]])
+    np.testing.assert_allclose(run(CASES["tanh"].build, x, device), np.tanh(x.astype(np.float64)), rtol=1e-6)
 
 
 def test_a_number_keeps_its_own_precision_and_the_other_operands_type(device):

@@ -97,8 +97,10 @@ def writes_through_a_dropout(x, first, second):
 
 def elementwise(x, first, second):
     h = 0.5 * F.gelu(first(x), approximate="tanh") - 0.25
-    h = torch.cat([h.sigmoid() * h, F.leaky_relu(h, 0.2), F.relu6(h) / 3, F.hardtanh(h), h.clamp(min=0)], 0)
-    return second(F.dropout(F.silu(h), training=False).to(x.dtype).clone())
+    h = torch.cat(
+        [h.sigmoid() * h.tanh(), F.leaky_relu(h, 0.2), F.relu6(h) / 3, F.hardtanh(h), h.clamp(min=0)], 0
+    )
+    return second(F.dropout(F.silu(h).tanh(), training=False).to(x.dtype).clone())
 
 
 def resampling(x, first, second):

@@ -33,6 +33,9 @@ class ElementwiseMethods(GraphBase):
     def sigmoid(self, input: Value, *, name: str | None = None) -> Value:
         return self._activate(input, ("sigmoid",), name)
 
+    def tanh(self, input: Value, *, name: str | None = None) -> Value:
+        return self._activate(input, ("tanh",), name)
+
     def gelu(self, input: Value, *, approximate: str = "none", name: str | None = None) -> Value:
         if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
             raise InvalidValueError(

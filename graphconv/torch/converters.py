@@ -254,6 +254,7 @@ CONVERTERS: dict[Any, Converter] = {
     **_spellings("relu", functools.partial(_activation, "relu")),
     **_spellings("silu", functools.partial(_activation, "silu")),
     **_spellings("sigmoid", functools.partial(_activation, "sigmoid")),
+    **_spellings("tanh", functools.partial(_activation, "tanh")),
     **_spellings("leaky_relu", _leaky_relu),
     **_spellings("hardtanh", _hardtanh),
     **_spellings("clamp", _clamp),

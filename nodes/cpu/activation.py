@@ -18,7 +18,7 @@ from graphconv.nodes.cpu.vectors import (
     where_less,
 )
 
-NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU, _SIGMOID, _GELU, _GELU_TANH = range(7)
+NO_ACTIVATION, _CLAMP, _LEAKY_RELU, _SILU, _SIGMOID, _TANH, _GELU, _GELU_TANH = range(8)
 _KINDS = {
     ActivationKind.IDENTITY: NO_ACTIVATION,
     ActivationKind.RELU: _CLAMP,
@@ -26,6 +26,7 @@ _KINDS = {
     ActivationKind.LEAKY_RELU: _LEAKY_RELU,
     ActivationKind.SILU: _SILU,
     ActivationKind.SIGMOID: _SIGMOID,
+    ActivationKind.TANH: _TANH,
     ActivationKind.GELU: _GELU,
     ActivationKind.GELU_TANH: _GELU_TANH,
 }
@@ -95,6 +96,15 @@ def _normal_cdf(value: Any) -> Any:
     return where_less(value, zero, tail, one - tail)
 
 
+@helper
+def _tanh(value: Any) -> Any:
+    """Below 1/4 by its series, as the difference would cancel there."""
+    one, square, series = splat(1.0), value * value, splat(62 / 2835)
+    for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1.0):
+        series = multiply_add(series, square, splat(coefficient))
+    return where_less(square, splat(1 / 16), value * series, one - splat(2.0) / (_exp(value + value) + one))
+
+
 @routine(types.NamedTuple((INTEGER, *[types.float64] * 3), ActivationCode), INTEGER, INTEGER)
 def activate(code: ActivationCode, start: int, end: int) -> None:
     """In place, on the vectors between two addresses."""
@@ -106,6 +116,9 @@ def activate(code: ActivationCode, start: int, end: int) -> None:
         for address in range(start, end, VECTOR_BYTES):
             value = load(address)
             store(address, where_less(value, splat(0.0), value * splat(code.slope), value))
+    elif code.kind == _TANH:
+        for address in range(start, end, VECTOR_BYTES):
+            store(address, _tanh(load(address)))
     elif code.kind == _GELU:
         for address in range(start, end, VECTOR_BYTES):
             value = load(address)

@@ -104,6 +104,7 @@ CONVERTERS: dict[str, Converter] = {
     "PRelu": _parametric_relu,
     "Relu": lambda site: site.graph.relu(site.value(0), name=site.name()),
     "Sigmoid": lambda site: site.graph.sigmoid(site.value(0), name=site.name()),
+    "Tanh": lambda site: site.graph.tanh(site.value(0), name=site.name()),
     "Sub": _subtract,
     "Sum": _sum,
     "Swish": _swish,
