@@ -19,7 +19,7 @@ from graphconv.torch.timing import Contender, device_seconds_per_call, seconds_p
 
 # Smaller gains are within the noise of the timing.
 _LEAST_LAYER_SPEEDUP, _LEAST_MODEL_SPEEDUP = 1.03, 1.01
-# A converted layer costs the host less than this more than PyTorch's does, its gradients included.
+# A layer that gains this much outweighs its extra cost to the host, gradients included.
 _MOST_HOST_SECONDS = 5e-4
 
 
