@@ -1,9 +1,13 @@
 """What the tests of graphconv.torch share."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
 
 import graphconv.torch as gct
+from graphconv.torch import modules
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
@@ -37,3 +41,25 @@ def chosen_variants():
 def kinds_of(plan):
     """The kinds of node that each run of the plan launches."""
     return [node["kind"] for _, node in plan.dag.nodes(data=True) if node["step"] is not None]
+
+
+def small_model():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Dropout(0.1), nn.ReLU(),
+        nn.Conv2d(8, 8, 1), nn.ConvTranspose2d(8, 4, 2, 2),
+    )  # fmt: skip
+
+
+def on_graphconv(model):
+    """By the layers' classes, which the report must agree with."""
+    found = {
+        name: modules.options_of(module) is not None
+        for name, module in model.named_modules()
+        if modules.is_convolution(module)
+    }
+    assert found == {row.layer: row.converted for row in gct.explain(model)}
+    return [name for name, is_ours in found.items() if is_ours]
+
+
+def in_float64(layer, x):
+    return copy.deepcopy(layer).cpu().double()(x.cpu().double())
