@@ -15,7 +15,7 @@ from graphconv.nodes.cpu.blocks import Block, copy_block
 from graphconv.nodes.cpu.channel_runs import channel_run, has_channel_vectors
 from graphconv.nodes.cpu.compiling import helper, kernel
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, VECTOR_BYTES
-from graphconv.nodes.cpu.resample_points import MOST_TAPS, resample_points, tap_weight
+from graphconv.nodes.cpu.resample_points import MOST_TAPS, locate, resample_points, tap_weight
 from graphconv.nodes.cpu.resample_rows import resample_rows, sliding_runs
 from graphconv.nodes.cpu.strips import Strides, address_of, once_per_node, strides_of
 from graphconv.nodes.cpu.vectors import (
@@ -97,16 +97,13 @@ def _resample(
         point_bytes = max(channels, LANES) * FLOAT_BYTES
         point, end = start, start + count
         while point < end:
-            row, first = divmod(point, len(widths))
-            plane, h = divmod(row, len(heights))
-            sample, d = divmod(plane, len(depths))
+            d, h, first, corner, line = locate(job, depths, heights, widths, x, y, point)
             points = min(len(widths) - first, end - point, STACK_VALUES * FLOAT_BYTES // point_bytes)
             depth, height = depths[d], heights[h]
             initial = empty if depth.count and height.count else splat(job.fill)
             for address in range(totals, totals + points * point_bytes, VECTOR_BYTES):
                 store(address, initial)
-            corner = x + sample * job.x.outer + channel * job.x.channel
-            corner += depth.first * job.x.depth + height.first * job.x.height
+            corner += channel * job.x.channel
             for plane_tap in range(depth.count):
                 for row_tap in range(height.count):
                     source = corner + plane_tap * job.steps[0] + row_tap * job.steps[1]
@@ -115,8 +112,7 @@ def _resample(
                         _take_wide_row(job, widths, first, points, source, weight, channels, totals)
                     else:
                         _take_narrow_row(job, widths, first, points, source, weight, channels, totals)
-            target = y + sample * job.y.outer + channel * job.y.channel
-            target += d * job.y.depth + h * job.y.height + first * job.y.width
+            target = line + channel * job.y.channel + first * job.y.width
             made = Block(totals, FLOAT32, FLOAT_BYTES, point_bytes)
             copy_block(made, Block(target, job.y.dtype, job.y.channel, job.y.width), channels, points)
             point += points

@@ -22,12 +22,8 @@ def resample_points(
     taps, how = stack_floats(), MAXIMUM if job.takes_maximum else BY_WEIGHT
     point, end = start, start + count
     while point < end:
-        row, first = divmod(point, len(widths))
-        plane, h = divmod(row, len(heights))
-        sample, d = divmod(plane, len(depths))
+        d, h, first, corner, line = locate(job, depths, heights, widths, x, y, point)
         depth, height, points = depths[d], heights[h], min(len(widths) - first, end - point)
-        corner = x + sample * job.x.outer + depth.first * job.x.depth + height.first * job.x.height
-        line = y + sample * job.y.outer + d * job.y.depth + h * job.y.height
         listed_for, listed = (-1, float32(0), float32(0)), 0
         for w in range(first, first + points):
             width, target = widths[w], line + w * job.y.width
@@ -61,3 +57,15 @@ def list_taps(taps: int, steps: tuple[int, ...], factor: float, depth: Any, heig
 @helper
 def tap_weight(taps: Any, tap: int) -> Any:
     return taps.other_weight if tap else taps.first_weight
+
+
+@helper
+def locate(
+    job: Any, depths: Any, heights: Any, widths: Any, x: int, y: int, point: int
+) -> tuple[int, int, int, int, int]:
+    """A result's place on each axis, and the addresses at which its row starts in x and in y."""
+    row, w = divmod(point, len(widths))
+    plane, h = divmod(row, len(heights))
+    sample, d = divmod(plane, len(depths))
+    corner = x + sample * job.x.outer + depths[d].first * job.x.depth + heights[h].first * job.x.height
+    return d, h, w, corner, y + sample * job.y.outer + d * job.y.depth + h * job.y.height

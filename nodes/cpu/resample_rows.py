@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from graphconv.nodes.cpu.compiling import kernel
 from graphconv.nodes.cpu.layout import LANES
-from graphconv.nodes.cpu.resample_points import list_taps
+from graphconv.nodes.cpu.resample_points import list_taps, locate
 from graphconv.nodes.cpu.tap_sums import BY_WEIGHT, MAXIMUM, join_taps, join_taps_of_one
 from graphconv.nodes.cpu.vectors import stack_floats, store_one
 
@@ -30,12 +30,8 @@ def resample_rows(
     taps, how = stack_floats(), MAXIMUM if job.takes_maximum else BY_WEIGHT
     point, end = start, start + count
     while point < end:
-        row, first = divmod(point, len(widths))
-        plane, h = divmod(row, len(heights))
-        sample, d = divmod(plane, len(depths))
+        d, h, first, corner, line = locate(job, depths, heights, widths, x, y, point)
         depth, height, points = depths[d], heights[h], min(len(widths) - first, end - point)
-        corner = x + sample * job.x.outer + depth.first * job.x.depth + height.first * job.x.height
-        line = y + sample * job.y.outer + d * job.y.depth + h * job.y.height
         for run in range(len(edges) - 1):
             low, high = max(edges[run], first), min(edges[run + 1], first + points)
             if low >= high:
