@@ -32,7 +32,7 @@ inline TensorStrides image_strides(const Arguments& args) {
   return {0, 1, {size[1] * size[2] * args.block_channels, size[2] * args.block_channels, args.block_channels}};
 }
 
-inline int first_channel(const Arguments& args) { return blockIdx.x % CLUSTER * args.block_channels; }
+inline int first_channel(const Arguments& args) { return cluster_rank() * args.block_channels; }
 
 // Call visit(row, column) on this thread's share: a warp takes one tile, and LANES channels for each lane.
 template <int LANES, class Visit> inline void for_own_tiles(const Arguments& args, int tiles, Visit visit) {

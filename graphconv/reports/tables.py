@@ -9,8 +9,8 @@ from graphconv.reports.wording import NAME_CELLS, cells, clip, counted, escape, 
 
 T = TypeVar("T")
 
-# Folded rows are still stored in the notebook.
 _MOST_NAME_CELLS = 160
+# Folded rows are still stored in the notebook.
 _MOST_FOLDED_ROWS = 400
 
 
