@@ -7,21 +7,26 @@ python -m benchmarks.cpu --part layers --avx2
 `resampling` is pooling, padding and resizing beside PyTorch. `models` are published ones at batch 1, beside
 eager PyTorch in its better memory order and ONNX Runtime. The back end is timed with `cache_weights`, and
 with its defaults. They need the `models` extra, timm and spandrel.
+
+Each job has a process of its own. Several are prepared side by side, and then timed one after another.
 """
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import functools
-import math
+import itertools
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,15 +34,16 @@ from torch import Tensor, nn
 
 import graphconv as gcv
 from benchmarks.cases import Case, channels_last
-from benchmarks.clocks import Contender, cpu_seconds
+from benchmarks.clocks import Contender
 from benchmarks.layers import WrongResultError, relative_error
 from benchmarks.models import export
 from benchmarks.networks import contender_of, onnx_runtime_peer
 from benchmarks.published_models import WORKLOADS
+from graphconv.core import interrupts
 from graphconv.core.processors import usable_threads
 from graphconv.graph.problem_files import read_problems
 from graphconv.nodes.cpu.code import compiling
-from graphconv.runtime.stopwatch import in_turns
+from graphconv.runtime.stopwatch import Stopwatch, in_turns, wall_seconds
 from graphconv.torch.backend import compile_graph
 
 _TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-4
@@ -49,6 +55,9 @@ _MODELS = {
     "flux_vae": (1, 16, 26, 38),
 }
 _BACK_END_OPTIONS: list[dict[str, Any]] = [{"cache_weights": True}, {}]
+# Beside a longer call, cold caches and the last contender's spinning threads count for nothing.
+_LONG_SECONDS = 0.3
+_PATIENCE = 4  # a row may take so many times its seconds to get three rounds
 _IMAGES = (1, 64, 160, 160)
 _RESAMPLINGS: dict[str, tuple[str, Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]] = {
     "max_pool 3, stride 2": ("max_pool", F.max_pool2d, (3,), {"stride": 2, "padding": 1}),
@@ -61,121 +70,138 @@ _RESAMPLINGS: dict[str, tuple[str, Callable[..., Tensor], tuple[Any, ...], dict[
 }
 
 
-def least_processor_seconds(contenders: Sequence[Contender], rounds: int) -> list[float]:
-    """For one thread on a machine that others use too: the time that it spends waiting does not count."""
+class Contest(NamedTuple):
+    labels: tuple[object, ...]
+    ours: Sequence[Contender]
+    peers: Sequence[Contender]
+    tolerance: float = _TOLERANCE
 
-    def seconds(contender: Contender) -> float:
-        start = time.process_time()
-        contender()
-        return time.process_time() - start
+    def checked(self) -> "Contest":
+        """This also gives each contender its first call."""
+        expected, *_ = (peer().double() for peer in self.peers)
+        if not all((error := relative_error(run(), expected)) <= self.tolerance for run in self.ours):
+            raise WrongResultError(f"the error is {error:.2g}, and the tolerance {self.tolerance:g}")
+        return self
 
-    return list(map(min, in_turns(contenders, seconds, rounds)))
-
-
-def timed(
-    ours: Sequence[Contender],
-    peers: Sequence[Contender],
-    options: argparse.Namespace,
-    rounds: float = 1,
-    tolerance: float = _TOLERANCE,
-) -> list[float]:
-    """Milliseconds, from that multiple of the usual rounds."""
-    expected = peers[0]().double()
-    if not all((error := relative_error(run(), expected)) <= tolerance for run in ours):
-        raise WrongResultError(f"the error is {error:.2g}, and the tolerance {tolerance:g}")
-    clock = least_processor_seconds if options.busy_machine else cpu_seconds
-    return [seconds * 1e3 for seconds in clock([*ours, *peers], math.ceil(rounds * options.rounds))]
-
-
-def show(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
-
-
-def layers(threads: int, options: argparse.Namespace) -> None:
-    records = [each for each in read_problems(Path(__file__).with_name("layers.json")) if each.set == "cpu"]
-    for own_batch in (True, False):
-        show("Layer", "Batch", "Variant", "Ours, ms", "oneDNN, ms", "Ratio", "Channels-first ratio")
-        ratios = []
-        for record in records:
-            layer = record if own_batch else dataclasses.replace(record, x=(1, *record.x[1:]))
-            first = Case.random(layer, torch.float32, "cpu")
-            last = first.in_channels_last()
-            plans = [
-                case.plan(is_channels_last=case is last, constant_weights=True, threads=threads)
-                for case in (last, first)
-            ]
-            ours = list(map(Case.contender, (last, first), plans))
-            own, own_first, *peers = timed(ours, [last.pytorch, first.pytorch], options)
-            ratios.append(min(peers) / own)
-            show(
-                layer.name,
-                layer.x[0],
-                plans[0].explain()[0].variant,
-                own,
-                min(peers),
-                ratios[-1],
-                min(peers) / own_first,
-            )
-        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}\n")
-
-
-def resampling(threads: int, options: argparse.Namespace) -> None:
-    show("Operation", "Channels-last, ms", "Ratio", "Channels-first, ms", "Ratio")
-    for name, (method, peer, arguments, keywords) in _RESAMPLINGS.items():
-        cells: list[float] = []
-        for x in (channels_last(torch.randn(_IMAGES)), torch.randn(_IMAGES)):
-            g = gcv.Graph()
-            source = g.input("x", _IMAGES, "float32", channels_last=not x.is_contiguous())
-            g.output("y", getattr(g, method)(source, *arguments, **keywords))
-            ours = contender_of(gcv.plan(g, device="cpu", threads=threads), x)
-            own, other = timed(
-                [ours], [functools.partial(peer, x, *arguments, **keywords)], options, rounds=5
-            )
-            cells += own, other / own
-        show(name, *cells)
-
-
-def models(threads: int, options: argparse.Namespace) -> None:
-    show(
-        "Model",
-        "From ONNX, ms",
-        "Back end, ms",
-        "Its defaults, ms",
-        "Eager, ms",
-        "ONNX Runtime, ms",
-        "ONNX's ratio",
-        "Back end's ratio",
-        "Defaults' ratio",
-    )
-    for name in options.model:
-        torch.manual_seed(0)
-        workload, x = WORKLOADS[name](False), torch.randn(_MODELS[name])
-        model: nn.Module = workload.model.get_submodule("decoder" if workload.is_vae else "").eval()
-        turned = copy.deepcopy(model)._apply(lambda each: channels_last(each) if each.ndim == 4 else each)
-        with tempfile.TemporaryDirectory() as folder:
-            path = export(model, x, Path(folder, "model.onnx"), dynamo=False)
-            plan = gcv.plan(gcv.from_onnx(path, input_shapes={"x": x.shape}), device="cpu", threads=threads)
-            runtime = onnx_runtime_peer(path, x, threads)
-        torch.compiler.reset()
-        backends = [
-            functools.partial(torch.compile(model, backend=compile_graph, dynamic=False, options=given), x)
-            for given in _BACK_END_OPTIONS
-        ]
-        first, last = functools.partial(model, x), functools.partial(turned, channels_last(x))
-        rounds = 1 if name in ("resnet50", "efficientnet") else 1 / 3
-        *ours, eager_first, eager_last, other = timed(
-            [contender_of(plan, x), *backends], [first, last, runtime], options, rounds, _MODEL_TOLERANCE
+    def row(self, options: argparse.Namespace) -> list[object]:
+        """The labels, each contender's milliseconds, the fastest peer's over each of ours, and the rounds."""
+        stopwatch = Stopwatch()
+        samples = in_turns(
+            [*self.ours, *self.peers],
+            _processor_seconds if options.busy_machine else _warm_seconds,
+            options.rounds,
+            is_enough=lambda done: stopwatch.seconds() > options.seconds * (1 if done >= 3 else _PATIENCE),
         )
-        eager = min(eager_first, eager_last)
-        show(name, *ours, eager, other, *(min(eager, other) / own for own in ours))
+        times = [1e3 * (min if options.busy_machine else statistics.median)(own) for own in samples]
+        fastest = min(times[len(self.ours) :])
+        return [*self.labels, *times, *(fastest / own for own in times[: len(self.ours)]), len(samples[0])]
+
+
+def _processor_seconds(contender: Contender) -> float:
+    """For one thread on a machine that others use too: the time that it spends waiting does not count."""
+    start = time.process_time()
+    contender()
+    return time.process_time() - start
+
+
+def _warm_seconds(contender: Contender) -> float:
+    first = wall_seconds(contender)
+    return first if first > _LONG_SECONDS else wall_seconds(contender)
+
+
+def layers(batch: str, threads: int) -> Iterator[Contest]:
+    for record in read_problems(Path(__file__).with_name("layers.json")):
+        if record.set != "cpu":
+            continue
+        layer = record if batch == "own" else dataclasses.replace(record, x=(1, *record.x[1:]))
+        first = Case.random(layer, torch.float32, "cpu")
+        last = first.in_channels_last()
+        plans = [case.plan(is_channels_last=case is last, threads=threads) for case in (last, first)]
+        labels = layer.name, layer.x[0], plans[0].explain()[0].variant
+        yield Contest(labels, list(map(Case.contender, (last, first), plans)), [last.pytorch, first.pytorch])
+
+
+def resampling(order: str, threads: int) -> Iterator[Contest]:
+    x = channels_last(torch.randn(_IMAGES)) if order == "last" else torch.randn(_IMAGES)
+    for name, (method, peer, arguments, keywords) in _RESAMPLINGS.items():
+        g = gcv.Graph()
+        source = g.input("x", _IMAGES, "float32", channels_last=order == "last")
+        g.output("y", getattr(g, method)(source, *arguments, **keywords))
+        ours = contender_of(gcv.plan(g, device="cpu", threads=threads), x)
+        yield Contest((name, order), [ours], [functools.partial(peer, x, *arguments, **keywords)])
+
+
+def models(name: str, threads: int) -> Iterator[Contest]:
+    workload, x = WORKLOADS[name](False), torch.randn(_MODELS[name])
+    model: nn.Module = workload.model.get_submodule("decoder" if workload.is_vae else "").eval()
+    turned = copy.deepcopy(model)._apply(lambda each: channels_last(each) if each.ndim == 4 else each)
+    with tempfile.TemporaryDirectory() as folder:
+        path = export(model, x, Path(folder, "model.onnx"), dynamo=False)
+        plan = gcv.plan(gcv.from_onnx(path, input_shapes={"x": x.shape}), device="cpu", threads=threads)
+        runtime = onnx_runtime_peer(path, x, threads)
+    backends = [
+        functools.partial(torch.compile(model, backend=compile_graph, dynamic=False, options=given), x)
+        for given in _BACK_END_OPTIONS
+    ]
+    peers = functools.partial(model, x), functools.partial(turned, channels_last(x)), runtime
+    yield Contest((name,), [contender_of(plan, x), *backends], peers, _MODEL_TOLERANCE)
 
 
 PARTS = {part.__name__: part for part in (layers, resampling, models)}
+_HEADINGS = {
+    "layers": "Layer | Batch | Variant | Ours, ms | Channels-first | oneDNN, ms | Channels-first | Ratio "
+    "| Channels-first",
+    "resampling": "Operation | Channels | Ours, ms | PyTorch, ms | Ratio",
+    "models": "Model | From ONNX, ms | Back end | Its defaults | Eager | Channels-last | ONNX Runtime "
+    "| ONNX's ratio | Back end's | Defaults'",
+}
+
+
+class Job(NamedTuple):
+    threads: int
+    part: str
+    subject: str
+
+
+_prepared: list[Contest] = []  # in a job's process
+
+
+def _prepare(job: Job) -> None:
+    interrupts.is_forked_child = False  # the parent has never started OpenMP, so its threads can be borrowed
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    _prepared.extend(contest.checked() for contest in PARTS[job.part](job.subject, job.threads))
+
+
+def _measure(options: argparse.Namespace) -> list[list[object]]:
+    return [contest.row(options) for contest in _prepared]
+
+
+def measured(jobs: Sequence[Job], options: argparse.Namespace) -> Iterator[tuple[Job, list[list[Any]]]]:
+    """Nothing else runs while a job is timed."""
+    for start in range(0, len(jobs), options.jobs):
+        some = jobs[start : start + options.jobs]
+        with contextlib.ExitStack() as stack:
+            context = multiprocessing.get_context("fork")
+            processes = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in some]
+            for future in [each.submit(_prepare, job) for each, job in zip(processes, some, strict=True)]:
+                future.result()
+            for process, job in zip(processes, some, strict=True):
+                yield job, process.submit(_measure, options).result()
+
+
+def report(jobs: Sequence[Job], options: argparse.Namespace) -> None:
+    for (threads, part), results in itertools.groupby(measured(jobs, options), lambda each: each[0][:2]):
+        print(f"\n{part}: {threads} threads of {compiling.target.name}, {compiling.target.instruction_set}")
+        print(f"| {_HEADINGS[part]} | Rounds |")
+        for _, rows in results:
+            for row in rows:
+                cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+                print("|", " | ".join(cells), "|", flush=True)
+            if part == "layers":
+                ratios = [row[-3] for row in rows]
+                print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}")
 
 
 def main() -> int:
@@ -185,7 +211,9 @@ def main() -> int:
     parser.add_argument("--threads", nargs="+", type=int, default=[usable_threads()])
     parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--model", nargs="+", choices=_MODELS, default=list(_MODELS))
-    parser.add_argument("--rounds", type=int, default=9, help="timed turns of each contender")
+    parser.add_argument("--rounds", type=int, default=25, help="the most timed turns of each contender")
+    parser.add_argument("--seconds", type=float, default=0.5, help="after which a row starts no more rounds")
+    parser.add_argument("--jobs", type=int, default=usable_threads(), help="how many are prepared at once")
     parser.add_argument(
         "--avx2", action="store_true", help="hold graphconv and oneDNN, which times layers, to AVX2"
     )
@@ -198,18 +226,17 @@ def main() -> int:
             parser.error("--avx2 does not hold the other peers: add --part layers")
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # oneDNN reads it on its first call
         compiling.target = compiling.target.without("avx512")
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        for part in options.part:
-            print(
-                f"\n{part}: {threads} threads of {compiling.target.name}, {compiling.target.instruction_set}"
-            )
-            try:
-                with torch.no_grad():
-                    PARTS[part](threads, options)
-            except WrongResultError as error:
-                print(error, file=sys.stderr)
-                return 1
+    subjects = {"layers": ["own", "1"], "resampling": ["last", "first"], "models": options.model}
+    jobs = [
+        Job(threads, part, subject)
+        for threads, part in itertools.product(options.threads, options.part)
+        for subject in subjects[part]
+    ]
+    try:
+        report(jobs, options)
+    except WrongResultError as error:
+        print(error, file=sys.stderr)
+        return 1
     return 0
 
 
