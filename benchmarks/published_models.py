@@ -110,6 +110,18 @@ def sd_unet(small: bool) -> Workload:
     return Workload(UNet2DConditionModel(cross_attention_dim=768, **sizes), inputs, torch.float16)
 
 
+def ddpm(small: bool) -> Workload:
+    """A UNet without attention, on 64 images of 64 × 64."""
+    from diffusers import UNet2DModel
+
+    widths, count, side = ((32, 32, 64), 1, 8) if small else ((128, 256, 512), 64, 64)
+    unet = UNet2DModel(
+        block_out_channels=widths, layers_per_block=1, add_attention=False,
+        down_block_types=("DownBlock2D",) * 3, up_block_types=("UpBlock2D",) * 3,
+    )  # fmt: skip
+    return Workload(unet, (torch.randn(count, 3, side, side), torch.full((count,), 500.0)), torch.bfloat16)
+
+
 def _classifier(name: str) -> Callable[[bool], Workload]:
     def build(small: bool) -> Workload:
         import timm
@@ -126,6 +138,12 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "efficientnet": _classifier("efficientnet_b0"),
     "sd_unet": sd_unet,
     "convnext": _classifier("convnext_tiny"),
+}
+
+TRAINED: dict[str, Callable[[bool], Workload]] = {
+    "nnunet": nnunet,
+    "ddpm": ddpm,
+    "resnet50": WORKLOADS["resnet50"],
 }
 
 

@@ -10,26 +10,22 @@ the wall clock. Errors are against float32, and ours is wrong beyond twice eager
 import argparse
 import contextlib
 import dataclasses
-import json
 import math
-import multiprocessing
 import statistics
 import sys
 import threading
 import time
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, as_completed, wait
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
 
 import graphconv.torch as gct
+from benchmarks import side_by_side
 from benchmarks.layers import relative_error
 from benchmarks.published_models import WORKLOADS, Workload, as_deployed
 from graphconv.torch.backend import compile_graph
 
-WAYS = ("graphconv", "inductor")
 _WARM_UP_SECONDS = 0.3
 
 
@@ -134,49 +130,15 @@ def _is_right(result: Result) -> bool:
     return result.way != "graphconv" or result.error <= 2 * result.eager_error
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", nargs="+", default=list(WORKLOADS), choices=WORKLOADS, dest="models")
-    parser.add_argument("--ways", nargs="+", default=WAYS, choices=WAYS)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--channels-first", action="store_true", help="default: channels-last")
-    parser.add_argument("--small", action="store_true", help="shrink the models, for a quick look")
-    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each way")
-    parser.add_argument(
-        "--patience", type=float, help="seconds to wait for all to compile; default: no limit"
-    )
-    parser.add_argument("--explain", action="store_true", help="print each model's stages and nodes")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results here too")
-    return parser.parse_args()
-
-
 def main() -> int:
-    options, context = parse_options(), multiprocessing.get_context("spawn")
-    jobs = [(name, way) for name in dict.fromkeys(options.models) for way in dict.fromkeys(options.ways)]
-    results: dict[tuple[str, str], Result] = {}
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        turn, all_compiled = manager.Lock(), manager.Barrier(len(jobs))
-        futures = {pool.submit(measure, *job, options, turn, all_compiled): job for job in jobs}
-        if not wait(futures, options.patience, FIRST_COMPLETED).done:
-            print(
-                f"{len(jobs) - all_compiled.n_waiting} still compile, and may disturb the times", flush=True
-            )
-            all_compiled.abort()
-        for future in as_completed(futures):
-            try:
-                results[futures[future]] = future.result()
-            except Exception:  # the other models' figures are still good
-                sys.excepthook(*sys.exc_info())
-            if options.json:
-                options.json.write_text(json.dumps(list(map(dataclasses.asdict, results.values())), indent=1))
-    results = {job: results[job] for job in jobs if job in results}
+    parser = side_by_side.parser(__doc__, WORKLOADS)
+    parser.add_argument("--explain", action="store_true", help="print each model's stages and nodes")
+    results, is_complete = side_by_side.run(measure, parser.parse_args())
     for result in results.values():
         if result.report:
             print(f"{result.model}\n{result.report}\n")
     print_table(results)
-    return int(len(results) < len(jobs) or not all(map(_is_right, results.values())))
+    return int(not is_complete or not all(map(_is_right, results.values())))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from graphconv.planning.selection.moves import Move
 from graphconv.runtime.executor import Executor
 from graphconv.tuning.data.judging import judge
 from graphconv.tuning.data.samples import choices_at_risk, take_samples
-from graphconv.tuning.data.watching import Watch, can_be_watched
+from graphconv.tuning.data.watching import Watch
 
 # Runs the caller's arrays through an executor of a plan.
 PlanRun = Callable[[Plan, Executor], object]
@@ -87,7 +87,7 @@ class Guard:
         self.plan, headrooms = checked_plan(earlier, run, layers, self._names)
         schedule, executor = started(self.plan)
         if self.plan is not earlier or not self._is_checked:
-            choices = list(filter(can_be_watched, choices_at_risk(schedule)))
+            choices = choices_at_risk(schedule)
             self._watch = Watch(schedule, executor, choices) if choices else None
         run(self.plan, self._watch.executor if self._watch else executor)
         if self._watch:

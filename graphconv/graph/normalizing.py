@@ -1,10 +1,12 @@
 """A graph's norms. Their parameters may be of any float type, and the result is of the input's."""
 
+from graphconv.core.dtypes import DType
 from graphconv.core.errors import InvalidValueError
 from graphconv.core.sizes import whole_number
+from graphconv.core.tensors import TensorSpec
 from graphconv.graph.base import GraphBase, label
 from graphconv.ir.norm_arguments import checked_eps
-from graphconv.ir.operations import Normalization, Value
+from graphconv.ir.operations import Normalization, NormStatistics, Value
 
 
 class NormMethods(GraphBase):
@@ -97,3 +99,13 @@ class NormMethods(GraphBase):
                     f"{what}: {role} has shape {value.shape}, and needs one value for each channel: "
                     f"{(channels,)}"
                 )
+
+
+def norm_statistics(
+    graph: NormMethods, input: Value, groups: int, eps: float, joins_samples: bool, name: str
+) -> Value:
+    kind = NormStatistics.kind
+    shape = 2 if joins_samples else 2 * input.shape[0], graph._channels(label(kind, name), input)
+    eps = checked_eps(eps, f"{label(kind, name)}: eps")
+    result = graph._result(kind, name, TensorSpec.dense(shape, DType.FLOAT32))
+    return graph._append(NormStatistics(result.name, input, result, groups, eps, joins_samples))

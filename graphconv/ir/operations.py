@@ -153,6 +153,21 @@ class _OfOneSource:
 
 
 @dataclass(frozen=True, eq=False)
+class NormStatistics(_OfOneSource):
+    """What a norm measures, for training, which needs it again: source · scale + shift is normalized.
+
+    The result is float32 (2 · samples, channels): every sample's scales, and then their shifts. If it
+    `joins_samples`, as a batch norm does, they all count as one.
+    """
+
+    kind: ClassVar[str] = "norm_statistics"
+
+    groups: int
+    eps: float
+    joins_samples: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Resampling(_OfOneSource):
     """Pooling or interpolation: one map for each spatial axis."""
 
@@ -360,6 +375,7 @@ Operation = (
     Convolution
     | Elementwise
     | Normalization
+    | NormStatistics
     | Reduction
     | Resampling
     | Pad

@@ -12,6 +12,7 @@ from graphconv.ir.operations import (
     Convolution,
     Elementwise,
     Normalization,
+    NormStatistics,
     Operation,
     Pad,
     Program,
@@ -105,9 +106,8 @@ def takes_gaps(operation: Operation) -> bool:
     """Whether it can read and write some channels or samples of a larger tensor."""
     if isinstance(operation, Pad):
         return operation.is_spatial
-    return isinstance(
-        operation, Elementwise | Normalization | Reduction | Resampling | Concatenation | Carry | TileCopy
-    )
+    computing = Elementwise | Normalization | NormStatistics | Reduction | Resampling
+    return isinstance(operation, computing | Concatenation | Carry | TileCopy)
 
 
 def _alias_of(view: View, source: Alias, readers: Sequence[Operation]) -> Alias | None:

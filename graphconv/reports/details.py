@@ -11,6 +11,7 @@ from graphconv.ir.operations import (
     Expansion,
     Flip,
     Normalization,
+    NormStatistics,
     Operation,
     Pad,
     Permutation,
@@ -42,6 +43,8 @@ def _parameters(operation: Operation) -> list[str]:
         case Normalization():
             groups = f"{operation.groups} groups" if operation.kind == "group_norm" else ""
             return ["offset" if operation.offset else "", groups, _epilogue(operation)]
+        case NormStatistics():
+            return ["of the batch" if operation.joins_samples else f"{operation.groups} groups"]
         case Reduction():
             return _reduction(operation)
         case Resampling():

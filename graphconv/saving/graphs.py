@@ -120,6 +120,9 @@ def _operation_codec(earlier: dict[str, ops.Value]) -> Codec:
                 ops.Normalization, **of_one, kind=TEXT, groups=WHOLE, eps=REAL, weight=maybe, bias=maybe,
                 mean=maybe, variance=maybe,
             ),
+            "norm_statistics": case(
+                ops.NormStatistics, **of_one, groups=WHOLE, eps=REAL, joins_samples=TRUTH
+            ),
             "reduction": case(
                 ops.Reduction, **of_several, kind=TEXT, axes=_SHAPE, stages=sequence(stage),
                 expression=_EXPRESSION,

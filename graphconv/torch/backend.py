@@ -1,18 +1,19 @@
-"""The back end of `torch.compile(model, backend="graphconv")`, for inference.
+"""The back end of `torch.compile(model, backend="graphconv")`.
 
-PyTorch turns Dynamo's graph into ATen operators that change nothing in place. Plans then compute all of that
-which they can, and Inductor the rest.
+PyTorch turns Dynamo's graph into ATen operators that change nothing in place, and in training into a forward
+and a backward graph of those. Plans then compute all of that which they can, and Inductor the rest.
 """
 
+import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
 from graphconv.core.errors import InvalidValueError
@@ -22,9 +23,18 @@ from graphconv.torch.compiling.leftovers import Leftovers
 from graphconv.torch.compiling.partitioning import partition
 from graphconv.torch.compiling.pipeline import Pipeline
 from graphconv.torch.compiling.traced import BUFFER, NAME, PARAMETER, ROLE, aten
+from graphconv.torch.compiling.training.calls import CALLS
+from graphconv.torch.compiling.training.saving import split_joint_graph
+from graphconv.torch.compiling.training.second_order import WithSecondOrder
 from graphconv.torch.compiling.vocabulary import decompositions
 from graphconv.torch.compiling.whole_calls import keep_calls_whole
-from graphconv.torch.compiling.writes import WithWrites, rebinds_a_tensor, taken_out_writes, written_arguments
+from graphconv.torch.compiling.writes import (
+    WithWrites,
+    read_and_written_arguments,
+    rebinds_a_tensor,
+    taken_out_writes,
+    written_arguments,
+)
 from graphconv.torch.options import Options, parse_options
 from graphconv.torch.tensor_subclasses import has_plain_data, plain
 
@@ -71,45 +81,57 @@ def _compile(
 ) -> Callable[..., Any]:  # fmt: skip
     if _is_transformed(module.graph):
         return module
-    calls = [(node, example) for node, example in _tensors(module.graph) if node.op.startswith("call_")]
-    convolutions = [example for node, example in calls if _is_convolution(node)]
-    if any(example.requires_grad for example in convolutions):
-        warnings.warn(
-            f"{_WHAT} is for inference, and leaves to PyTorch what needs gradients: "
-            "call the model under torch.no_grad(), or train it with graphconv.torch.convert",
-            stacklevel=1,
-        )
-    is_training = torch.is_grad_enabled() and any(example.requires_grad for _, example in calls)
-    if is_training and all(example.requires_grad for example in convolutions):
-        return module
-    dynamos, rebinds = module.graph.find_nodes(op="placeholder"), rebinds_a_tensor(module.graph)
+    is_training = torch.is_grad_enabled() and any(
+        example.requires_grad for node, example in _tensors(module.graph) if node.op.startswith("call_")
+    )
+    dynamos = module.graph.find_nodes(op="placeholder")
+    keeps_writes = is_training or rebinds_a_tensor(module.graph)
+    forwards: list[tuple[fx.Graph, list[int]]] = []
 
-    def compile_aten(traced: fx.GraphModule, _: Sequence[Any], *, has_gradients: bool) -> Callable[..., Any]:
-        with_gradients = _mark_arguments(traced.graph, dynamos)
-        for node in traced.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+    def compile_aten(traced: fx.GraphModule, _: Sequence[Any], *, part: str) -> Callable[..., Any]:
+        graph, trains = traced.graph, part != "inference"
+        _mark_arguments(graph, dynamos)
+        for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
             node.target = aten.clone.default  # the constant becomes an argument of its stage
-        writes = taken_out_writes(traced.graph) if rebinds else []
-        for node in written_arguments(traced.graph, writes):
+        writes = taken_out_writes(graph) if keeps_writes else []
+        for node in written_arguments(graph, writes):
             node.meta.pop(ROLE, None)  # it is a state: caching it would take a new plan for each call
-        stages = partition(traced.graph, options, with_gradients if has_gradients else ())
-        leftovers = Leftovers(None if has_gradients else inductors_settings)
-        pipeline = Pipeline(traced, stages, options, cache_weights, leftovers)
+        if part == "forward":
+            _donate_no_buffers()
+            needed = (_dynamos_index(node) for node in read_and_written_arguments(graph, writes))
+            forwards.append((graph, [index for index in needed if index is not None]))
+        pipeline = Pipeline(
+            traced, partition(graph, options, trains=trains), options, cache_weights and not trains,
+            Leftovers(inductors_settings), frees_arguments=part == "backward",
+        )  # fmt: skip
         if writes:
             return WithWrites(pipeline, writes)
-        if captures and not has_gradients and can_be_captured(traced.graph, pipeline):
-            return CapturedPipeline(traced.graph, pipeline, cache_weights)
+        if captures and not trains and can_be_captured(graph, pipeline):
+            return CapturedPipeline(graph, pipeline, cache_weights)
         return pipeline
 
-    keep_calls_whole(module)
+    keep_calls_whole(module, CALLS if is_training else {})
     compiler = aot_autograd(
-        inference_compiler=lambda *arguments: compile_aten(*arguments, has_gradients=False),
-        fw_compiler=lambda *arguments: compile_aten(*arguments, has_gradients=True),
-        bw_compiler=lambda traced, _: make_boxed_func(traced.forward),
-        decompositions={} if is_training else decompositions(),
-        keep_inference_input_mutations=rebinds,
+        inference_compiler=functools.partial(compile_aten, part="inference"),
+        fw_compiler=functools.partial(compile_aten, part="forward"),
+        bw_compiler=lambda *arguments: compile_aten(*arguments, part="backward"),
+        partition_fn=split_joint_graph,
+        decompositions=decompositions(trains=is_training),
+        keep_inference_input_mutations=keeps_writes,
     )
-    compiled: Callable[..., Any] = compiler(module, example_inputs)
+    # Or a checkpoint's draws would take a generator as an argument, which a stage cannot hand to Inductor.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        compiled: Callable[..., Any] = compiler(module, example_inputs)
+    for forward, overwritten in forwards:
+        compiled = WithSecondOrder(compiled, module, forward, example_inputs, overwritten)
     return _beneath_subclasses(compiled, example_inputs)
+
+
+def _donate_no_buffers() -> None:
+    """No stage writes over a saved tensor. If PyTorch thinks that one may, it refuses retain_graph=True."""
+    metadata: Any = TracingContext.get().fw_metadata
+    if metadata.bw_donated_idxs:
+        metadata.bw_donated_idxs.clear()
 
 
 def _beneath_subclasses(compiled: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
@@ -124,17 +146,13 @@ def _beneath_subclasses(compiled: Callable[..., Any], examples: Sequence[Any]) -
     return lambda *given: compiled(*[plain(each) if at in places else each for at, each in enumerate(given)])
 
 
-def _mark_arguments(graph: fx.Graph, dynamos: Sequence[fx.Node]) -> list[fx.Node]:
-    """Gives them their names and roles from Dynamo's placeholders. Returns those that need gradients."""
-    with_gradients = []
+def _mark_arguments(graph: fx.Graph, dynamos: Sequence[fx.Node]) -> None:
+    """Gives them their names and roles from Dynamo's placeholders."""
     for node in graph.find_nodes(op="get_attr"):
         node.meta[ROLE] = PARAMETER
     for node in graph.find_nodes(op="placeholder"):
-        # A tensor subclass or a group of aliases is handed over in other tensors, which have no number.
-        index = getattr(node.meta.get("desc"), "idx", None)
+        index = _dynamos_index(node)
         example = None if index is None else dynamos[index].meta.get("example_value")
-        if not isinstance(example, Tensor) or example.requires_grad:
-            with_gradients.append(node)
         if index is None or not isinstance(example, Tensor):
             continue
         path = re.sub(r"_(modules|parameters|buffers)_", ".", str(dynamos[index].target))
@@ -143,19 +161,17 @@ def _mark_arguments(graph: fx.Graph, dynamos: Sequence[fx.Node]) -> list[fx.Node
             node.meta[ROLE] = PARAMETER
         elif "_buffers_" in str(dynamos[index].target):
             node.meta[ROLE] = BUFFER
-    return with_gradients
+
+
+def _dynamos_index(argument: fx.Node) -> int | None:
+    """A tensor subclass or a group of aliases is handed over in other tensors, which have no number."""
+    description = argument.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def _tensors(graph: fx.Graph) -> list[tuple[fx.Node, Tensor]]:
     examples = ((node, node.meta.get("example_value")) for node in graph.nodes)
     return [(node, example) for node, example in examples if isinstance(example, Tensor)]
-
-
-def _is_convolution(node: fx.Node) -> bool:
-    """In Dynamo's graph."""
-    return bool(
-        re.match(r"conv(_transpose)?(\dd|\.default)|convolution", getattr(node.target, "__name__", ""))
-    )
 
 
 def _is_transformed(graph: fx.Graph) -> bool:

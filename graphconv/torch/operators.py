@@ -311,9 +311,16 @@ def _forward(x: Tensor, w: Tensor, settings: Settings) -> Tensor:
 
 
 def _data_gradient(dy: Tensor, w: Tensor, x_shape: Sequence[int], settings: Settings) -> Tensor:
-    axes = zip(x_shape[2:], dy.shape[2:], overhangs(w.shape[2:], settings), settings.stride, strict=True)
+    return apply(CONV_TRANSPOSE, dy, w, None, transposed_settings(dy.shape, w.shape, x_shape, settings))
+
+
+def transposed_settings(
+    y_shape: Sequence[int], w_shape: Sequence[int], x_shape: Sequence[int], settings: Settings
+) -> Settings:
+    """Of the transposed convolution that is this one's data gradient."""
+    axes = zip(x_shape[2:], y_shape[2:], overhangs(w_shape[2:], settings), settings.stride, strict=True)
     unread = tuple(size - (windows - 1) * step - overhang for size, windows, overhang, step in axes)
-    return apply(CONV_TRANSPOSE, dy, w, None, settings._replace(extent=unread))
+    return settings._replace(extent=unread)
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Settings) -> Tensor:

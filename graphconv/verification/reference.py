@@ -17,6 +17,7 @@ from graphconv.ir.operations import (
     Convolution,
     Elementwise,
     Normalization,
+    NormStatistics,
     Operation,
     Pad,
     Program,
@@ -57,6 +58,8 @@ def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]
             return operation.expression.evaluate(x, *others)
         case Normalization():
             return _normalize(operation, wide)
+        case NormStatistics():
+            return _statistics(operation, x)
         case Reduction():
             found = with_totals(operation.stages, [x, *others], operation.shape, operation.axes)
             return operation.expression.evaluate(*found)
@@ -155,6 +158,13 @@ def _normalize(norm: Normalization, values: Mapping[Value, Float64]) -> Float64:
         x = (x - per_channel(norm.mean, 0)) / np.sqrt(per_channel(norm.variance, 1) + norm.eps)
     y = x * per_channel(norm.weight, 1) + per_channel(norm.bias, 0)
     return norm.epilogue.evaluate(y, *(values[operand] for operand in norm.epilogue_operands))
+
+
+def _statistics(norm: NormStatistics, x: Float64) -> Float64:
+    samples, channels = norm.result.shape[0] // 2, x.shape[1]
+    grouped = (x.swapaxes(0, 1) if norm.joins_samples else x).reshape(samples, norm.groups, -1)
+    scales = 1 / np.sqrt(grouped.var(axis=2) + norm.eps)
+    return np.concatenate([scales, -grouped.mean(axis=2) * scales]).repeat(channels // norm.groups, axis=1)
 
 
 def _resample(

@@ -46,7 +46,11 @@ class Rows(NamedTuple):
                 return (Axis(1, (0,) * len(specs)),)
             return loop_nest(*(replace(spec, shape=sizes) for spec in specs))
 
-        return cls(nest(is_inner=False), nest(is_inner=True), leader)
+        outer = nest(is_inner=False)
+        # Rows that repeat the leader's data come close together, for the cache, but after those in a pack.
+        if [axis.strides[0] for axis in outer[:2]] == [0, 1]:
+            outer = outer[1], outer[0], *outer[2:]
+        return cls(outer, nest(is_inner=True), leader)
 
     @property
     def number(self) -> int:

@@ -270,17 +270,6 @@ def test_a_number_that_keeps_changing_needs_no_plan_for_each_value(device):
     assert len(gct.plans()) <= 3  # for the first numbers, and for any; PyTorch 2.11 traces once more
 
 
-def test_gradients_are_left_to_pytorch_with_a_warning():
-    model, x = Around(lambda x, first, second: second(first(x).relu())), torch.randn(2, 8, 10, 10)
-    model.first.requires_grad_(False)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match="for inference"):
-            y = compiled(model)(x)
-        results = [torch.autograd.grad(result.sum(), model.second.weight)[0] for result in (y, model(x))]
-    assert_close(*results)
-    assert len(gct.plans()) == 1
-
-
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

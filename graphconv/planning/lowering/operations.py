@@ -11,6 +11,7 @@ from graphconv.ir.operations import (
     Convolution,
     Elementwise,
     Normalization,
+    NormStatistics,
     Operation,
     Pad,
     Rearrangement,
@@ -23,7 +24,7 @@ from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.fusion import is_same_view
 from graphconv.planning.lowering.borders import fill_border
 from graphconv.planning.lowering.context import LoweringContext
-from graphconv.planning.lowering.norms import lower_norm
+from graphconv.planning.lowering.norms import lower_norm, lower_statistics
 from graphconv.planning.lowering.reductions import lower_reduction
 from graphconv.planning.lowering.resampling import lower_pad, lower_resampling
 from graphconv.planning.lowering.tiles import lower_carry, lower_tile_copy
@@ -44,6 +45,8 @@ def lower_operation(operation: Operation, context: LoweringContext) -> list[Step
             return context.map(operation.expression, operands, y)
         case Normalization():
             return lower_norm(operation, context)
+        case NormStatistics():
+            return lower_statistics(operation, x, y, context)
         case Reduction():
             return lower_reduction(operation, operands, y, context)
         case Resampling():

@@ -31,7 +31,7 @@ from graphconv.ir.operations import (
 from graphconv.ir.views import takes_any_order
 
 # Fewer fill no vector, so nothing is gained.
-_FEWEST_CHANNELS = 8
+FEWEST_CHANNELS_LAST = 8
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class _Group:
 
     @property
     def wants_channels_last(self) -> bool:
-        return self.convolved > 0 and max(value.shape[1] for value in self.values) >= _FEWEST_CHANNELS
+        return self.convolved > 0 and max(value.shape[1] for value in self.values) >= FEWEST_CHANNELS_LAST
 
 
 def choose_memory_orders(program: Program) -> Program:

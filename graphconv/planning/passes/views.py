@@ -17,6 +17,7 @@ from graphconv.ir.operations import (
     Elementwise,
     Expansion,
     Normalization,
+    NormStatistics,
     Operation,
     Permutation,
     Program,
@@ -91,7 +92,7 @@ def read_through_casts(program: Program) -> Program:
     operations: list[Operation] = []
     for operation in program.operations:
         result = operation.result
-        if isinstance(operation, Elementwise | Reduction | Normalization):
+        if isinstance(operation, Elementwise | Reduction | Normalization | NormStatistics):
             operation = with_values(operation, narrow)
         if isinstance(operation, Elementwise) and _only_widens(operation):
             narrow[result] = operation.operands[0]

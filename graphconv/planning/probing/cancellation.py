@@ -18,6 +18,7 @@ from graphconv.nodes.pointwise.sampled_sums import SampledSums
 from graphconv.planning.node_fusion.dataflow import Origin
 from graphconv.planning.probing.excerpts import (
     Pick,
+    Picks,
     Run,
     pick_channels,
     pick_from,
@@ -27,12 +28,16 @@ from graphconv.planning.probing.excerpts import (
 from graphconv.planning.probing.gathering import ProbeBuilder
 
 _OUTPUTS, _WINDOWS = 512, 32
+# A weight gradient's probe copies whole images, so it takes fewer channels of large ones.
+_GRADIENT_CHANNELS, _GRADIENT_POINTS, _MOST_GRADIENT_ELEMENTS = 16, 1 << 16, 1 << 22
 
 
 def add_cancellation_probe(
     builder: ProbeBuilder, problem: ConvProblem, first: Origin, weight: Origin | NDArray[Any]
 ) -> Buffer:
-    """Forward, or a data gradient. Returns the result of a `SampledSums`."""
+    """Returns the result of a `SampledSums`. A weight gradient has dy in the place of `weight`."""
+    if problem.direction is Direction.BACKWARD_WEIGHTS:
+        return _of_weight_gradient(builder, problem, first, weight)
     stored = first.source.spec.shape
     runs, taps = zip(
         *(_taps_inside(problem, axis, size) for axis, size in enumerate(stored[2:])), strict=True
@@ -41,12 +46,7 @@ def add_cancellation_probe(
     windows = math.prod(len(pick.starts) for pick in (samples, *space))
     groups, channels, filters, produced = pick_channels(problem, ceil_div(_OUTPUTS, windows))
     x = builder.gather(first, (samples, channels, *space), upsamples=False)
-    picks = (*filters, *taps)
-    if isinstance(weight, Origin):
-        w = builder.gather(weight, picks)
-    else:
-        spec = TensorSpec.activations(picked_shape(picks), problem.w.dtype, channels_last=True)
-        w = builder.constant(pick_from(weight, picks), spec)
+    w = _gathered(builder, weight, (*filters, *taps), problem.w.dtype)
     outer, inner, *tap_strides = w.spec.strides
     gathered = channels.length
     by_filter = (
@@ -57,8 +57,59 @@ def add_cancellation_probe(
     filters_by_group = w.view(
         (groups, produced, gathered, math.prod(w.spec.shape[2:])), (*by_filter, tap_strides[-1])
     )
-    sums = builder.new_buffer(TensorSpec.dense((windows, groups * produced, 2), DType.FLOAT32))
-    builder.add(SampledSums(operation=sums.name, windows=x, filters=filters_by_group, sums=sums))
+    return _sums(builder, x, filters_by_group)
+
+
+def _of_weight_gradient(
+    builder: ProbeBuilder, problem: ConvProblem, x: Origin, dy: Origin | NDArray[Any]
+) -> Buffer:
+    """At one tap, over whole samples: behind a norm dy sums to zero over those, and an offset in x cancels."""
+    inputs, outputs = zip(*(_meeting(problem, axis) for axis in range(problem.rank)), strict=True)
+    image = math.prod(pick.length for pick in outputs)
+    samples = Pick.spread(problem.x.shape[0], ceil_div(_GRADIENT_POINTS, image))
+    points = len(samples.starts) * image
+    most = max(_MOST_GRADIENT_ELEMENTS // points, 2)
+    read, made = (tensor.shape[1] // problem.groups for tensor in (problem.x, problem.y))
+    groups = min(problem.groups, most, _GRADIENT_CHANNELS**2)
+    width = min(made, _GRADIENT_CHANNELS**2 // groups, _GRADIENT_CHANNELS, most // groups)
+    # With groups, the first channel of each meets that group's part of dy. Without, all meet the same part.
+    if problem.groups == 1:
+        rows, group_step = Pick.spread(read, min(most, _GRADIENT_CHANNELS)), 0
+    else:
+        rows, group_step = Pick(range(0, groups * read, read)), width
+    columns, count = Pick(range(0, groups * made, made), width, made // width), len(rows.starts)
+    left = builder.gather(x, (samples, rows, *inputs)).view((1, count, points), (0, 1, count))
+    right = _gathered(builder, dy, (samples, columns, *outputs), problem.y.dtype)
+    return _sums(builder, left, right.view((count, width, 1, points), (group_step, 1, 0, groups * width)))
+
+
+def _meeting(problem: ConvProblem, axis: int) -> tuple[Pick, Pick]:
+    """The points of x and of dy that meet at one tap: the first of those that see the least padding."""
+    stride, size, outputs = problem.stride[axis], problem.x.shape[2 + axis], problem.y.shape[2 + axis]
+    shifts = (
+        tap * problem.dilation[axis] - problem.padding[axis][0] for tap in range(problem.filter_shape[axis])
+    )
+    spans = {
+        each: range(max(-(each // stride), 0), min(ceil_div(size - each, stride), outputs)) for each in shifts
+    }
+    shift, span = max(spans.items(), key=lambda entry: len(entry[1]))
+    if not span:  # every tap sees only padding, and any points will do
+        return Pick.whole(1), Pick.whole(1)
+    start = span.start * stride + shift
+    return Pick(range(start, start + 1), len(span), stride), Pick(span[:1], len(span))
+
+
+def _gathered(builder: ProbeBuilder, source: Origin | NDArray[Any], picks: Picks, dtype: DType) -> Buffer:
+    if isinstance(source, Origin):
+        return builder.gather(source, picks)
+    spec = TensorSpec.activations(picked_shape(picks), dtype, channels_last=True)
+    return builder.constant(pick_from(source, picks), spec)
+
+
+def _sums(builder: ProbeBuilder, windows: Buffer, filters: Buffer) -> Buffer:
+    shape = windows.spec.shape[0], math.prod(filters.spec.shape[:2]), 2
+    sums = builder.new_buffer(TensorSpec.dense(shape, DType.FLOAT32))
+    builder.add(SampledSums(operation=sums.name, windows=windows, filters=filters, sums=sums))
     return sums
 
 

@@ -12,7 +12,7 @@ from graphconv.torch.compiling import whole_calls
 from graphconv.torch.compiling.traced import aten, example_of, is_fixed, require
 from graphconv.torch.compiling.translation import CONVERTERS, Converter, Translation, converts
 from graphconv.torch.functional import make_settings
-from graphconv.torch.operators import CONV, CONV_TRANSPOSE, Settings, add_to_graph
+from graphconv.torch.operators import CONV, CONV_BACKWARD_WEIGHTS, CONV_TRANSPOSE, Settings, add_to_graph
 from graphconv.torch.options import float32_tolerance
 
 # Larger stacks of matrices are attention's, for which PyTorch has better kernels than a grouped convolution.
@@ -28,20 +28,27 @@ def _operator(kind: str, call: Translation, input: Any, weight: Any, bias: Any, 
     return add_to_graph(call.graph, kind, operands, settings, call.device, call.layer)
 
 
-def _convolution(
-    call: Translation, input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int,
-) -> Value:  # fmt: skip
+def kind_and_settings(
+    call: Translation, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: bool,
+    output_padding: Any, groups: int,
+) -> tuple[str, Settings]:  # fmt: skip
+    """From ATen's arguments."""
     kind, shape = CONV_TRANSPOSE if transposed else CONV, call.shape(weight)
     stride, padding, output_padding, dilation = map(_per_axis, (stride, padding, output_padding, dilation))
-    settings = make_settings(
+    return kind, make_settings(
         kind, call.layer, shape, stride, padding, output_padding, dilation, groups, call.options
     )
+
+
+def _convolution(call: Translation, input: Any, weight: Any, bias: Any, *geometry: Any) -> Value:
+    kind, settings = kind_and_settings(call, weight, *geometry)
     return _operator(kind, call, input, weight, bias, *settings)
 
 
+WEIGHT_GRADIENT = torch.ops.graphconv.conv_backward_weights.default
 CONVOLUTIONS: dict[Any, Converter] = {
     aten.convolution.default: _convolution,
+    WEIGHT_GRADIENT: functools.partial(_operator, CONV_BACKWARD_WEIGHTS),
     **{
         getattr(namespace, kind).default: functools.partial(_operator, kind)
         for namespace in (torch.ops.graphconv, torch.ops.graphconv_checked)

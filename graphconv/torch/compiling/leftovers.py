@@ -9,8 +9,16 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode, tracing
 
 from graphconv.core.errors import warn
+from graphconv.torch.compiling.results import Form
 from graphconv.torch.compiling.stages import Stage
-from graphconv.torch.compiling.traced import example_of, is_host_scalar, is_member, is_view, tensors_of
+from graphconv.torch.compiling.traced import (
+    ONLY_SAVED,
+    example_of,
+    is_host_scalar,
+    is_member,
+    is_view,
+    tensors_of,
+)
 
 INDUCTOR, EAGER = "Inductor", "eager PyTorch"
 
@@ -51,8 +59,17 @@ class LeftoverStage:
         compiled = leftovers.compiled(stage)
         self.stage, self.runs_on = stage, EAGER if compiled is None else INDUCTOR
         self._function = compiled or stage.as_module().forward
+        self._saved = [
+            (index, node)
+            for index, node in enumerate(stage.sources)
+            if node.op == "placeholder" and ONLY_SAVED in node.meta
+        ]
 
     def __call__(self, arguments: Sequence[Any], calls: int = 1) -> Sequence[Any]:
+        if self._saved:  # a plan of the forward pass may have left them in another order
+            arguments = list(arguments)
+            for index, node in self._saved:
+                arguments[index] = Form.of(node, arguments[index].shape).copy_of(arguments[index])
         results: Sequence[Any] = self._function(*arguments)
         return results
 

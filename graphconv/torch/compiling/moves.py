@@ -190,8 +190,13 @@ def _scalar(call: Translation, value: float, **placement: Any) -> Tensor:
     return _filled(call, (), value)
 
 
+def _unwritten(call: Translation, input: Any, size: Sequence[int], stride: Any, **placement: Any) -> Tensor:
+    """A converted layer's gradient is copied into one, to give it other strides."""
+    return _filled(call, size, 0)
+
+
 # The operators that read no data, whose results need be stored nowhere.
-FILLS: dict[Any, Any] = {aten.scalar_tensor.default: _scalar}
+FILLS: dict[Any, Any] = {aten.scalar_tensor.default: _scalar, aten.new_empty_strided.default: _unwritten}
 for _pattern, _fill in (("{}", _filled), ("{}_like", _filled_like), ("new_{}", _filled_anew)):
     FILLS[getattr(aten, _pattern.format("full")).default] = _fill
     for _name, _value in (("zeros", 0), ("ones", 1)):

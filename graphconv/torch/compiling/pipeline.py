@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -36,13 +36,15 @@ class _Step(NamedTuple):
 class Pipeline:
     """It keeps a call's values in a list: the arguments, the constants, and then each stage's outputs."""
 
-    _boxed_call = True  # AOTAutograd hands over one list
-
     def __init__(
         self, module: fx.GraphModule, stages: Sequence[Stage], options: Options, cache_weights: bool,
-        leftovers: Leftovers,
+        leftovers: Leftovers, *, frees_arguments: bool = False,
     ) -> None:  # fmt: skip
-        graph = module.graph
+        """If it `frees_arguments` it empties their list, so that each goes after its last use."""
+        graph, self._frees_arguments = module.graph, frees_arguments
+        self._boxed_call = (
+            True  # AOTAutograd hands over one list. Its wrappers copy the instance's attributes.
+        )
         given = sorted(filter(is_argument, graph.nodes), key=lambda node: node.op != "placeholder")
         (results,) = graph.output_node().args
         assert isinstance(results, Sequence)
@@ -65,9 +67,7 @@ class Pipeline:
                 needed = symbols_in_shapes(stage.sources)
                 own = (symbols[index] for index, symbol in plain_symbols(symbols) if symbol in needed)
                 stage.sources = list(dict.fromkeys([*stage.sources, *own]))
-        last_readers = {
-            source: stage for stage in stages for source in stage.sources if not is_argument(source)
-        }
+        last_readers = {source: stage for stage in stages for source in stage.sources}
         for result in graph.output_node().all_input_nodes:
             last_readers.pop(result, None)
         self._steps = [
@@ -87,6 +87,8 @@ class Pipeline:
 
     def __call__(self, arguments: Sequence[Any], calls: int = 1) -> Sequence[Any]:
         values, observe = [*arguments, *self._constants], observer.get()
+        if self._frees_arguments:
+            cast(list[Any], arguments).clear()
         if profiler._is_profiler_enabled and observe is None:
             observe = functools.partial(_in_a_range, calls)
         for run, sources_of, last_reads in self._steps:

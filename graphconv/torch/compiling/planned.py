@@ -12,20 +12,25 @@ from torch import Tensor, fx
 
 from graphconv.api.plans import Plan
 from graphconv.core.errors import GraphConvError, warn
+from graphconv.core.tensors import Shape
 from graphconv.torch import caches
 from graphconv.torch.compiling.arithmetic import is_arithmetic
+from graphconv.torch.compiling.layers import WEIGHT_GRADIENT
 from graphconv.torch.compiling.lengths.choosing import Lengths
 from graphconv.torch.compiling.results import Form, add_output
 from graphconv.torch.compiling.stages import Stage
 from graphconv.torch.compiling.traced import (
     BUFFER,
+    ONLY_SAVED,
     ROLE,
     UnsupportedError,
     example_of,
     hinted,
     is_fixed,
+    is_member,
     layer_name,
 )
+from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
 from graphconv.torch.compiling.translation import Origin, Translation
 from graphconv.torch.compiling.vocabulary import converter_of, is_convolution
 from graphconv.torch.options import Options, float32_tolerances
@@ -52,7 +57,7 @@ class PlannedStage:
         self._varying = [
             (index, _is_one if node in self._terms else _key)
             for index, node in sources
-            if not is_fixed(example_of(node))
+            if not is_fixed(example_of(node)) or (node.op == "placeholder" and ONLY_SAVED in node.meta)
         ]
         self._work = options, stage.described_without_names()
         self._changes: collections.Counter[int] = collections.Counter()
@@ -61,7 +66,7 @@ class PlannedStage:
         self._hold(self._weights if cache_weights else [])
         lengths = Lengths(stage, self._terms, self._outline)
         # Whether a call runs in windows depends on the calls before it, and so do its last bits.
-        self.lengths = lengths if lengths.vary and options.check_data else None
+        self.lengths = lengths if lengths.vary and options.check_data and not stage.trains else None
 
     def __call__(self, arguments: Sequence[Any], calls: int = 1) -> Sequence[Tensor]:
         """The outputs from the sources. It stands for so many `calls`, in the count to the next check."""
@@ -123,8 +128,14 @@ class PlannedStage:
             for node in stage.nodes:
                 if node.users:
                     call.add(node, converter_of(node.target))
-            images = {_without_channels(call.shape(node)) for node in filter(is_convolution, stage.nodes)}
-            is_image = {node: _without_channels(call.shape(node)) in images for node in stage.outputs}
+                    if stage.trains and _is_a_convolutions_image(node):
+                        call.turn_channels_last(node)
+            images = {_without_channels(shape) for node in stage.nodes for shape in _images_of(node, call)}
+            is_image = {
+                node: _without_channels(call.shape(node)) in images
+                or (stage.trains and call.stored(node).spec.channels_last)
+                for node in stage.outputs
+            }
             finishes = []
             for node in stage.outputs:
                 with call.naming_after(node):
@@ -239,6 +250,23 @@ def _is_one(term: float) -> bool:
 
 def _key(argument: Any) -> Hashable:
     return signature(argument) if isinstance(argument, Tensor) else argument
+
+
+def _is_a_convolutions_image(node: fx.Node) -> bool:
+    """Its result or its data gradient."""
+    if is_member(node):
+        return node.all_input_nodes[0].target is CONVOLUTION_GRADIENTS and not node.args[1]
+    return is_convolution(node) and node.target not in (CONVOLUTION_GRADIENTS, WEIGHT_GRADIENT)
+
+
+def _images_of(node: fx.Node, call: Translation) -> list[Shape]:
+    """The shapes of a convolution's result. In training, of what it reads too: its gradients read that."""
+    if not is_convolution(node):
+        return []
+    if isinstance(example_of(node), Tensor):
+        first = node.all_input_nodes[0]
+        return [call.shape(node), *[call.shape(first)] * (ONLY_SAVED in first.meta)]
+    return list(map(call.shape, node.all_input_nodes[:2]))
 
 
 def _without_channels(shape: Sequence[int]) -> Hashable:

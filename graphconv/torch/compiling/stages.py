@@ -27,6 +27,7 @@ class Stage:
     device: torch.device | None  # of a plan, and None for PyTorch
     refusals: Mapping[fx.Node, str] = field(default_factory=dict)  # why no plan has these of its nodes
     between_plans: frozenset[fx.Node] = frozenset()  # sources and outputs that PyTorch never sees
+    trains: bool = False  # it is part of a forward pass with gradients, or of a backward pass
 
     def as_module(self) -> fx.GraphModule:
         """In PyTorch's own operators. It takes the sources, and returns the outputs."""

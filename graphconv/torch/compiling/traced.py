@@ -15,9 +15,12 @@ aten = torch.ops.aten
 # In a placeholder's `meta`: what the model calls the tensor, and whether it is a parameter or a buffer.
 NAME, ROLE = "graphconv_name", "graphconv_role"
 PARAMETER, BUFFER = "parameter", "buffer"
+# In the `meta` of a tensor that only the backward pass reads, in both graphs: it may lie channels-last.
+ONLY_SAVED = "graphconv_only_saved"
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default)
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 _NAMES_OF_THE_MODEL = ("self", "fn")
 _OF_ONE_OPERATOR = [f"torch.nn.modules.{each}" for each in ("activation", "padding", "pooling", "upsampling")]
@@ -78,7 +81,14 @@ def is_host_scalar(example: object) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+    """A checkpoint's draw is an argument of the operator that notes or sets the generator's state."""
+    operators = (each for each in (node.target, *node.args[:2]) if isinstance(each, OpOverload))
+    return any(torch.Tag.nondeterministic_seeded in each.tags for each in operators)
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node)
+    return is_pointwise or node.target in CASTS
 
 
 def operator_name(node: fx.Node) -> str:

@@ -15,8 +15,9 @@ from graphconv.core.layer_names import layer_of, next_call
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.graph import Graph
 from graphconv.graph.base import declare_input, unused_name
-from graphconv.graph.decomposing import cast
+from graphconv.graph.decomposing import cast, laid_out
 from graphconv.ir.operations import Convolution, Operation, Value
+from graphconv.planning.passes.memory_order import FEWEST_CHANNELS_LAST
 from graphconv.torch.compiling.traced import (
     NAME,
     UnsupportedError,
@@ -141,6 +142,14 @@ class Translation:
             with self.naming_after(node):
                 result = converter(self, *arguments, **keywords)
             (self._known if isinstance(result, Tensor) else self._values)[node] = result
+
+    def turn_channels_last(self, node: fx.Node) -> None:
+        """For all its readers. The planner turns only what is not an output, and training saves the most."""
+        value = self._values[node]
+        spec = TensorSpec.activations(value.shape, value.dtype, channels_last=True)
+        if value.shape[1] >= FEWEST_CHANNELS_LAST and not spec.lies_like(value.spec.strides):
+            with self.naming_after(node):
+                self._values[node] = laid_out(self.graph, value, spec, self.name)
 
     @contextlib.contextmanager
     def naming_after(self, node: fx.Node) -> Iterator[None]:

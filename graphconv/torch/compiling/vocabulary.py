@@ -23,6 +23,8 @@ from graphconv.torch.compiling.traced import (
     require,
     tensors_of,
 )
+from graphconv.torch.compiling.training.decompositions import training_decompositions
+from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
 from graphconv.torch.compiling.translation import CONVERTERS, Converter, Translation
 from graphconv.torch.options import DEVICE_TYPES, FLOAT_TYPES, Options
 
@@ -36,21 +38,22 @@ def converter_of(target: object) -> Converter | None:
     return CONVERTERS.get(target) or CONVERTERS.get(target.overloadpacket) or row_converter(target)
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions(*, trains: bool) -> dict[Any, Callable[..., Any]]:
     """For operators with no converter. Those that Inductor keeps whole, such as attention, stay so."""
     from torch._decomp import core_aten_decompositions
     from torch._inductor.decomposition import select_decomp_table
 
     inductors = select_decomp_table()
-    return {
+    table = {
         target: function
         for target, function in core_aten_decompositions().items()
         if converter_of(target) is None and (target in inductors or _is_elementwise(target))
     }
+    return table | training_decompositions() if trains else table
 
 
 def is_convolution(node: fx.Node) -> bool:
-    return node.target in CONVOLUTIONS
+    return node.target in CONVOLUTIONS or node.target is CONVOLUTION_GRADIENTS
 
 
 def is_free(node: fx.Node) -> bool:

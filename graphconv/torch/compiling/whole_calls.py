@@ -4,8 +4,10 @@ Decomposed, resizing and padding are gathers by index, an instance norm is a bat
 linear layer is one of several products, by its input's strides. None of those says what the call meant.
 """
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +19,10 @@ from torch._subclasses import FakeTensor
 FUNCTIONS: dict[Any, Callable[..., Tensor]] = {}
 
 
-def _operator(arguments: str) -> Callable[[Callable[..., Tensor]], Any]:
+_runs_as_written = contextvars.ContextVar("graphconv_runs_as_written", default=False)
+
+
+def whole_operator(arguments: str) -> Callable[[Callable[..., Tensor]], Any]:
     def define(function: Callable[..., Tensor]) -> Any:
         def exactly(*operands: Any) -> Tensor:
             with torch._C._DisableAutocast():
@@ -34,7 +39,7 @@ def _operator(arguments: str) -> Callable[[Callable[..., Tensor]], Any]:
     return define
 
 
-@_operator(
+@whole_operator(
     "Tensor input, SymInt[]? size, float[]? scale_factor, str mode, bool? align_corners, bool? recompute"
 )
 def interpolate(
@@ -44,47 +49,67 @@ def interpolate(
     return result
 
 
-@_operator("Tensor input, SymInt[] amounts, str mode")
+@whole_operator("Tensor input, SymInt[] amounts, str mode")
 def pad(input: Tensor, amounts: Sequence[int], mode: str) -> Tensor:
     return F.pad(input, amounts, mode)
 
 
-@_operator("Tensor input, Tensor? weight, Tensor? bias, float eps")
+@whole_operator("Tensor input, Tensor? weight, Tensor? bias, float eps")
 def instance_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     return F.instance_norm(input, weight=weight, bias=bias, eps=eps)
 
 
-@_operator("Tensor input, Tensor weight, Tensor? bias")
+@whole_operator("Tensor input, Tensor weight, Tensor? bias")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
-def keep_calls_whole(module: fx.GraphModule) -> None:
-    """In a graph of Dynamo's. Each call is told its result's type, which autocast may have chosen."""
+def keep_calls_whole(module: fx.GraphModule, in_training: Mapping[Any, Callable[..., Tensor]]) -> None:
+    """In a graph of Dynamo's. Each call is told its result's type, which autocast may have chosen.
+
+    The operators have no gradients, so a call that needs them must have a stand-in `in_training`.
+    """
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             for node in each.graph.nodes:
-                if node.op == "call_function" and node.target in _CALLS and _is_plain(node):
-                    node.target = _with_type(_CALLS[node.target], node.meta["example_value"].dtype)
+                if node.op == "call_function" and isinstance(
+                    result := node.meta.get("example_value"), Tensor
+                ):
+                    call = (in_training if result.requires_grad else _CALLS).get(node.target)
+                    if call and _is_plain(node):
+                        node.target = _with_type(call, node.target, result.dtype)
             each.recompile()
 
 
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Meanwhile such a graph makes the model's own calls again."""
+    token = _runs_as_written.set(True)
+    try:
+        yield
+    finally:
+        _runs_as_written.reset(token)
+
+
 def _is_plain(node: fx.Node) -> bool:
-    """The operators have no gradients, and a tensor subclass has no kernels for them."""
+    """A tensor subclass has no kernels for the operators."""
     result = node.meta["example_value"]
     operands = [source.meta.get("example_value") for source in node.all_input_nodes]
     tensors = [result, *(operand for operand in operands if isinstance(operand, Tensor))]
     return (
         all(type(each) is FakeTensor and each.layout == torch.strided for each in tensors)
         and result.is_floating_point()
-        and not result.requires_grad
         and "out" not in node.kwargs
     )
 
 
 @functools.cache
-def _with_type(call: Callable[..., Tensor], dtype: torch.dtype) -> Callable[..., Tensor]:
+def _with_type(
+    call: Callable[..., Tensor], written: Callable[..., Tensor], dtype: torch.dtype
+) -> Callable[..., Tensor]:
     def whole_call(*arguments: Any, **keywords: Any) -> Tensor:
+        if _runs_as_written.get():
+            return written(*arguments, **keywords)
         return call(dtype, *arguments, **keywords)
 
     return whole_call
@@ -135,11 +160,12 @@ def _call_dropout(
     return dropout(input, p, training, inplace) if training and p else input
 
 
+DROPOUTS: dict[Any, Callable[..., Tensor]] = {
+    each: functools.partial(_call_dropout, each)
+    for each in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+}
 _CALLS: dict[Any, Callable[..., Tensor]] = {
-    **{
-        each: functools.partial(_call_dropout, each)
-        for each in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
-    },
+    **DROPOUTS,
     F.interpolate: _call_interpolate,
     F.pad: _call_pad,
     torch._C._nn.pad: _call_pad,

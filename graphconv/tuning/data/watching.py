@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.core.problems import Direction
 from graphconv.planning.probing.cancellation import add_cancellation_probe
 from graphconv.planning.probing.gathering import ProbeBuilder
 from graphconv.planning.schedule import Schedule
@@ -15,10 +14,6 @@ from graphconv.tuning.data.samples import second_sources
 
 # A ratio of so few sums strays by one over the root of their number. A change is this many times that.
 _DEVIATIONS = 4
-
-
-def can_be_watched(choice: Choice) -> bool:
-    return choice.operation.problem.direction is not Direction.BACKWARD_WEIGHTS
 
 
 class Watch:

@@ -8,7 +8,7 @@ from graphconv.api.plans import Plan
 from graphconv.runtime.executor import Executor, Readout
 from graphconv.tuning.data import measuring
 from graphconv.tuning.data.samples import choices_at_risk
-from graphconv.tuning.data.watching import Watch, can_be_watched
+from graphconv.tuning.data.watching import Watch
 from graphconv.verification.simulation import simulate
 
 
@@ -54,7 +54,7 @@ def simulate_gpus(monkeypatch):
 
 def watched_steps(schedule):
     """A run's steps with the watch's among them."""
-    choices = list(filter(can_be_watched, choices_at_risk(schedule)))
+    choices = choices_at_risk(schedule)
     return (
         Watch(schedule, SimulatedExecutor(schedule), choices).executor.probes.steps
         if choices

@@ -10,7 +10,7 @@ from graphconv.numerics import convolution
 from graphconv.planning.probing.excerpts import excerpt_of
 from graphconv.runtime.executor import random_array
 from graphconv.tuning.data.samples import choices_at_risk, take_samples
-from graphconv.tuning.data.watching import Watch, can_be_watched
+from graphconv.tuning.data.watching import Watch
 from graphconv.verification import reference
 from tests.harness import normal
 from tests.planning.node_fusion import test_node_fusion as fusion
@@ -129,12 +129,12 @@ def test_an_excerpts_results_are_among_the_whole_layers(name, transposed):
 
 def cancellation(plan, inputs):
     schedule, executor = started(plan)
-    watch = Watch(schedule, executor, list(filter(can_be_watched, choices_at_risk(schedule))))
+    watch = Watch(schedule, executor, choices_at_risk(schedule))
     watch.executor.run(plan._signature.bind(inputs, None, None), None)
     return watch._ratios(waits=True)
 
 
-@pytest.mark.parametrize("direction", [Direction.FORWARD, Direction.BACKWARD_DATA])
+@pytest.mark.parametrize("direction", Direction)
 @pytest.mark.parametrize("name", LAYERS)
 def test_normal_data_does_not_cancel_and_equal_products_add_up(name, direction, target):
     layer, plan = layer_plan(name, direction, target)

@@ -1,0 +1,173 @@
+"""Gradients of gradients, as for a gradient penalty, which PyTorch's compiled backward pass refuses.
+
+Nothing shows in the forward pass that they will be wanted. So each call leaves a hook on its node of the
+autograd graph. Under `create_graph=True` the hook runs the call again in eager PyTorch, and gives that one's
+gradients.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd.graph import get_gradient_edge
+
+from graphconv.core.errors import InvalidValueError
+from graphconv.torch.compiling.traced import device_of, is_random
+from graphconv.torch.compiling.whole_calls import as_written
+from graphconv.torch.options import DEVICE_TYPES
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class WithSecondOrder:
+    def __init__(
+        self, compiled: Callable[..., Any], module: fx.GraphModule, forward: fx.Graph,
+        examples: Sequence[Any], overwritten: Collection[int],
+    ) -> None:  # fmt: skip
+        """`module` is Dynamo's graph. The call writes over the arguments `overwritten`, and needs them."""
+        self._compiled, self.module, self.overwritten = compiled, module, overwritten
+        self.autocasts = [
+            (kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+            for kind in DEVICE_TYPES
+        ]
+        self.random_devices = {device_of(node) for node in forward.nodes if is_random(node)} - {None}
+        self.activations = [
+            index
+            for index, example in enumerate(examples)
+            if isinstance(example, Tensor) and example.ndim > 1 and not isinstance(example, nn.Parameter)
+        ]
+
+    def __call__(self, *arguments: Any) -> Any:
+        replay, first_number = _Replay(self, arguments), torch._C._autograd._get_sequence_nr()
+        results = self._compiled(*arguments)
+        replay.attach([*results, *(arguments[index] for index in self.overwritten)], first_number)
+        return results
+
+
+class _Keep(torch.autograd.Function):
+    """Saves tensors as any layer does, so that a checkpoint around the call still frees them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.empty(0, device="cpu")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Of one of the node's outputs, among the call's results and then the arguments that it writes."""
+
+    index: int
+    is_base: bool  # of the view that is there
+
+
+class _Replay:
+    """One call, with what it takes to make it again."""
+
+    def __init__(self, call: WithSecondOrder, arguments: Sequence[Any]) -> None:
+        self._call, self._arguments = call, list(arguments)
+        self._places: dict[int, _Place] = {}
+        self._edges = {at: _edge(arguments[at]) for at in call.overwritten if arguments[at].requires_grad}
+        for index in call.overwritten:
+            self._arguments[index] = arguments[index].clone()
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        kept = [self._arguments[index] for index in call.activations]
+        self._kept = _Keep.apply(anchor, kept) if kept else None  # type: ignore[no-untyped-call]
+        for index in call.activations:
+            self._arguments[index] = None
+        self._states = {device: _generator(device).clone_state() for device in call.random_devices if device}
+
+    def attach(self, results: Sequence[Any], first_number: int) -> None:
+        """The call's node is the only compiled one whose sequence number is at least `first_number`."""
+        own = None
+        for index, result in enumerate(results):
+            if isinstance(result, Tensor) and result.grad_fn is not None:
+                for node, number, is_base in _makers(result):
+                    if (
+                        node
+                        and node.name() == "CompiledFunctionBackward"
+                        and node._sequence_nr() >= first_number
+                    ):
+                        own = node
+                        self._places.setdefault(number, _Place(index, is_base))
+                        break
+        if own is not None:
+            own.register_hook(self._after_backward)
+
+    def _after_backward(self, found: Gradients, incoming: Gradients) -> Gradients | None:
+        if torch.is_grad_enabled():
+            return self._differentiable(found, incoming)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._arguments, self._kept = [], None
+        return None
+
+    def _differentiable(self, found: Gradients, incoming: Gradients) -> Gradients:
+        wanted = {number: gradient for number, gradient in enumerate(incoming) if gradient is not None}
+        if not wanted.keys() <= self._places.keys():
+            raise InvalidValueError(
+                "torch.compile: create_graph=True cannot follow a write to arguments that share memory: "
+                "leave this part of the model uncompiled"
+            )
+        arguments = list(self._arguments)
+        if self._kept is not None:
+            for index, tensor in zip(self._call.activations, self._kept.grad_fn.saved_tensors, strict=True):
+                arguments[index] = tensor
+        # Each gets a view of its own, as one argument may have been made from another.
+        sources: dict[tuple[Any, int], Tensor] = {}
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                edge = self._edges.get(index) or _edge(argument)
+                arguments[index] = sources.setdefault(edge, argument.view_as(argument))
+        results = self._run_again(arguments)
+        places = [self._places[number] for number in wanted]
+        outputs = [results[each.index]._base if each.is_base else results[each.index] for each in places]
+        gradients = torch.autograd.grad(
+            outputs, list(sources.values()), list(wanted.values()), create_graph=True, allow_unused=True
+        )
+        by_edge = dict(zip(sources, gradients, strict=True))
+        edges = torch._C._current_autograd_node().next_functions
+        return tuple(
+            None if old is None else by_edge.pop(edge, None) for old, edge in zip(found, edges, strict=True)
+        )
+
+    def _run_again(self, arguments: Sequence[Any]) -> list[Any]:
+        """On copies of what it may write, such as a batch norm's statistics."""
+        call = self._call
+        given = [
+            each.clone()
+            if isinstance(each, Tensor) and (index in call.overwritten or not each.requires_grad)
+            else each
+            for index, each in enumerate(arguments)
+        ]
+        with contextlib.ExitStack() as stack:
+            for kind, dtype in call.autocasts:
+                if dtype or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
+            for device, state in self._states.items():
+                generator = _generator(device)
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state.get_state())
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(as_written())
+            return [*call.module(*given), *(given[index] for index in call.overwritten)]
+
+
+def _edge(tensor: Tensor) -> tuple[Any, int]:
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def _makers(result: Tensor) -> Iterator[tuple[Any, int, bool]]:
+    """The nodes that may have made it: directly, as what was copied into it, or as the base of a view."""
+    yield result.grad_fn, result.output_nr, False
+    base = result if result._base is None else result._base
+    if base.grad_fn is not None and base.grad_fn.name().startswith("torch::autograd::Copy"):
+        yield *base.grad_fn.next_functions[-1], False
+    yield base.grad_fn, base.output_nr, True
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]

@@ -1,0 +1,287 @@
+"""The back end's forward and backward passes give eager PyTorch's gradients, from plans."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import graphconv.torch as gct
+from graphconv.torch.compiling import pipeline
+from graphconv.torch.compiling.planned import PlannedStage
+from graphconv.torch.compiling.training import portions
+from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
+from tests.torch.gradients import assert_within_twice_eagers_error, compiled, state_after_backward
+
+TOLERANCE = 3e-5
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+class Composed(nn.Module):
+    """Any function of an input and some layers, whose norms have random parameters."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+        for layer in self.layers:
+            if "Norm" in type(layer).__name__:
+                for tensor in (*layer.parameters(), *filter(torch.is_floating_point, layer.buffers())):
+                    nn.init.uniform_(tensor, 0.5, 1.5)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def conv(inputs=8, outputs=8, **keywords):
+    return nn.Conv2d(inputs, outputs, 3, padding=1, **keywords)
+
+
+def unet():
+    def forward(x, first, batch, down, instance, up, group, last):
+        skip = F.relu(batch(first(x)), inplace=True)
+        low = F.leaky_relu(instance(down(skip)), 0.1)
+        joined = torch.cat([up(F.interpolate(low, scale_factor=2)), skip], 1)
+        return last(F.silu(group(joined)))
+
+    return Composed(
+        forward, conv(bias=False), nn.BatchNorm2d(8), conv(stride=2, bias=False),
+        nn.InstanceNorm2d(8, affine=True), conv(), nn.GroupNorm(4, 16), conv(16),
+    )  # fmt: skip
+
+
+def assert_as_eager(model, x, device, fast=compiled, tolerance=TOLERANCE):
+    exact = state_after_backward(copy.deepcopy(model).double(), x.double())
+    model.to(device)
+    found = state_after_backward(model, x.to(device), call=fast(model))
+    assert found.keys() == exact.keys()
+    for name, expected in exact.items():
+        assert_close(found[name], expected, tolerance)
+
+
+@pytest.fixture
+def stages():
+    """Those that ran, of both passes."""
+    seen = []
+
+    def note(run, arguments):
+        seen.append(run)
+        return run(arguments)
+
+    token = pipeline.observer.set(note)
+    with torch.autograd.set_multithreading_enabled(False):
+        yield seen
+    pipeline.observer.reset(token)
+
+
+def plans_among(stages):
+    return [run.last_plan for run in stages if isinstance(run, PlannedStage)]
+
+
+def test_a_unet_with_every_norm_is_one_plan_each_way(device, stages):
+    assert_as_eager(unet(), torch.randn(2, 8, 8, 8) + 1, device)
+    assert len(plans_among(stages)) == 2
+    assert not any(run.stage.refusals for run in stages)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str
+)
+def test_under_autocast_gradients_are_as_good_as_pytorchs(dtype, device):
+    model = unet().to(device, memory_format=torch.channels_last)
+    assert_within_twice_eagers_error(model, torch.randn(8, 8, 16, 16, device=device), dtype=dtype)
+
+
+def test_every_geometry(device):
+    def forward(x, strided, transposed, row, volume):
+        x = transposed(strided(x).tanh())
+        return volume(row(x.flatten(2)).unflatten(2, (2, 3, -1)))
+
+    model = Composed(
+        forward, nn.Conv2d(4, 8, (3, 2), (2, 3), (2, 0), (2, 1), groups=2),
+        nn.ConvTranspose2d(8, 4, 3, 2, 1, (1, 0), groups=2), nn.Conv1d(4, 4, 4, padding="same"),
+        nn.Conv3d(4, 2, 2, bias=False),
+    )  # fmt: skip
+    model.layers[2].weight.requires_grad_(False)
+    assert_as_eager(model, torch.randn(2, 4, 6, 10), device)
+
+
+def test_frozen_norms_and_those_without_parameters(device):
+    def forward(x, first, frozen, plain, flat):
+        return flat(plain(F.relu6(frozen(first(x)))).flatten(1)[:, ::9])
+
+    layers = conv(), nn.BatchNorm2d(8), nn.GroupNorm(2, 8, affine=False), nn.BatchNorm1d(15, momentum=0.3)
+    model = Composed(forward, *layers)
+    model.layers[1].eval()
+    assert_as_eager(model, torch.randn(8, 8, 4, 4), device, tolerance=2e-4)
+
+
+def pooled_classifier():
+    def forward(x, first, norm, second, linear):
+        return linear(second(F.max_pool2d(norm(first(x)).relu(), 2)).mean((2, 3)))
+
+    return Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))
+
+
+def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monkeypatch):
+    """Plans save channels-last images for a channels-first model."""
+
+    def checking_strides(module, examples, settings):
+        def run(*arguments):
+            assert [each.stride() for each in arguments] == [each.stride() for each in examples]
+            return module(*arguments)
+
+        return run
+
+    monkeypatch.setattr("graphconv.torch.compiling.leftovers.compile_with_inductor", checking_strides)
+    model = Composed(lambda x, first, second: second(torch.erfinv(first(x).tanh() / 2)), conv(), conv())
+    assert_as_eager(model, torch.randn(2, 8, 8, 8), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.inductor
+def test_inductor_takes_pooling_and_linear_layers(stages):
+    assert_as_eager(pooled_classifier(), torch.randn(2, 8, 8, 8), "cuda")
+    assert "Inductor" in {getattr(run, "runs_on", None) for run in stages}
+
+
+def test_sizes_that_vary(device):
+    model = pooled_classifier().to(device)
+    fast = compiled(model, dynamic=True)
+    for shape in ((2, 8, 8, 8), (3, 8, 12, 12)):
+        model.zero_grad()
+        assert_as_eager(model.cpu(), torch.randn(shape), device, lambda _: fast)
+
+
+def test_converted_layers_keep_their_algorithm(device, stages):
+    model = gct.convert(nn.Sequential(conv(), nn.Tanh(), conv()), algorithm="winograd")
+    assert_as_eager(model, torch.randn(2, 8, 8, 8), device)
+    variants = [row.variant for plan in plans_among(stages) for row in plan.explain() if row.chosen]
+    assert len(variants) == 6
+    assert all(variant.startswith("winograd") for variant in variants)
+
+
+def test_cached_weights_follow_the_optimizer(device):
+    model, x = nn.Sequential(conv()).to(device), torch.randn(2, 8, 8, 8, device=device)
+    fast, optimizer = compiled(model, cache_weights=True), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        (y := fast(x)).square().mean().backward()
+        assert_close(y, model(x), TOLERANCE)
+        optimizer.step()
+    assert len(gct.plans()) == 2
+
+
+def test_a_checkpoint_saves_nothing_inside_and_draws_the_same_numbers_again(device, stages, monkeypatch):
+    def forward(x, first, second):
+        for _ in range(2):
+            x = checkpoint(lambda x: second(F.dropout(first(x).tanh(), 0.5)), x, use_reentrant=False)
+        return x
+
+    monkeypatch.setattr(portions, "_LEAST_BYTES", 0)
+    model, x = Composed(forward, conv(), conv()).to(device), torch.randn(2, 8, 8, 8, device=device)
+    expected, saved = state_after_backward(copy.deepcopy(model), x), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        found = state_after_backward(model, x, call=compiled(model))
+    for name in expected:
+        assert_close(found[name], expected[name], TOLERANCE)
+    assert len({each.data_ptr() for each in saved if each.shape == x.shape}) <= 3  # the loss saves one
+    work = [run.title for run in stages if isinstance(run, PlannedStage)]
+    assert work[4:] == ["layers.0", "conv", "conv"] * 2
+
+
+def test_saved_tensors_go_as_the_backward_pass_proceeds(device, monkeypatch):
+    monkeypatch.setattr(portions, "_LEAST_BYTES", 0)
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (conv(), nn.ReLU()))).to(device)
+    x, images, alive = torch.randn(2, 8, 8, 8, device=device), [], []
+
+    def note(run, arguments):
+        results = run(arguments)
+        images.extend(weakref.ref(each.untyped_storage()) for each in results if each.shape == x.shape)
+        if isinstance(run, PlannedStage):
+            alive.append(sum(image() is not None for image in images))
+        return results
+
+    token = pipeline.observer.set(note)
+    with torch.autograd.set_multithreading_enabled(False):
+        compiled(model)(x).sum().backward()
+    pipeline.observer.reset(token)
+    assert alive[:4] == [1, 2, 3, 4]
+    assert alive[-1] <= 2
+
+
+def test_a_grad_scaler_sees_an_overflow(device):
+    model = nn.Sequential(conv(bias=False), nn.GroupNorm(2, 8)).to(device)
+    fast, x = compiled(model), torch.randn(2, 8, 8, 8, device=device)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler(device, 2.0**30, 2, 2**-24),
+    )
+    changes = []
+    for _ in range(2):
+        before = model[0].weight.detach().clone()
+        with torch.autocast(device, torch.float16):
+            loss = (fast(x).float() * x).mean()
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        changes.append(not torch.equal(model[0].weight, before))
+    assert changes == [False, True]
+
+
+def penalized(model, call, x):
+    """The gradients of a gradient penalty, and what the step leaves in the buffers and the generator."""
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    results = call(x)
+    score = sum(each.sin().sum() for each in (results if isinstance(results, tuple) else [results]))
+    (slope,) = torch.autograd.grad(score, x, create_graph=True)
+    (score + slope.square().sum()).backward()
+    buffers = [each.float() for each in model.buffers()]
+    return [x.grad, *(each.grad for each in model.parameters()), *buffers, torch.rand(3, device=x.device)]
+
+
+def critic():
+    def forward(x, first, norm, second):
+        return second(F.dropout(norm(first(x)).tanh(), 0.3))
+
+    spectral = nn.utils.parametrizations.spectral_norm(conv())
+    spectral.parametrizations.weight.original.data.normal_()  # so that the power iteration has a way to go
+    return Composed(forward, conv(bias=False), nn.BatchNorm2d(8), spectral)
+
+
+def writer_of_its_argument():
+    def forward(x, first, second):
+        x = first(x)
+        torch._dynamo.graph_break()
+        y = second(x.tanh_())
+        return y[:, :4], y[:, 4:], x
+
+    return Composed(forward, conv(), conv())
+
+
+@pytest.mark.parametrize("build", [critic, writer_of_its_argument])
+def test_gradients_of_gradients(build, device):
+    model, x = build().to(device), torch.randn(2, 8, 8, 8, device=device)
+    twin = copy.deepcopy(model)
+    found = penalized(model, compiled(model, fullgraph=False), x)
+    for result, expected in zip(found, penalized(twin, twin, x), strict=True):
+        assert_close(result, expected, 2e-4)
+
+
+def test_a_retained_graph_serves_twice_and_hooks_run(device):
+    model, x = nn.Sequential(conv(), nn.Tanh()).to(device), torch.randn(2, 8, 8, 8, device=device)
+    (expected,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+    model[0].weight.register_hook(torch.neg)
+    fast = compiled(model)
+    fast(x).sum().backward()
+    loss = fast(x).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_close(model[0].weight.grad, -3 * expected, TOLERANCE)
