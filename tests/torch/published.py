@@ -11,11 +11,12 @@ from monai.networks import nets
 
 import graphconv as gcv
 import graphconv.torch as gct
-from benchmarks.published_models import WORKLOADS, Workload
+from benchmarks.published_models import TRAINED, WORKLOADS, Workload
 from graphconv.torch.backend import compile_graph
 from graphconv.torch.modules import is_convolution
 from tests.reports import browser
 from tests.torch.cases import relative_error, strict_and_fresh  # noqa: F401
+from tests.torch.gradients import assert_within_twice_eagers_error, first_tensor
 from tests.torch.test_backend import for_inference  # noqa: F401
 
 LIBRARIES = {"esrgan": "spandrel", "resnet50": "timm", "efficientnet": "timm", "convnext": "timm"}
@@ -65,10 +66,6 @@ OTHERS = {
 }
 
 
-def first_tensor(result):
-    return result if isinstance(result, torch.Tensor) else result[0]
-
-
 def assert_few_plans_and_eagers_result(workload, plans, device):
     workload.model.eval().to(device)
     workload = workload._replace(inputs=tuple(each.to(device) for each in workload.inputs))
@@ -90,6 +87,23 @@ def test_another_model(name, device):
     build, plans = OTHERS[name]
     model, shape = build()
     assert_few_plans_and_eagers_result(Workload(model, (torch.randn(shape),), torch.float32), plans, device)
+
+
+@pytest.mark.parametrize("name", [*TRAINED, *OTHERS])
+@torch.enable_grad()
+def test_in_training_every_gradient_is_within_twice_pytorchs_error(name, device):
+    pytest.importorskip(LIBRARIES.get(name, "torch"))
+    if name in TRAINED:
+        model, inputs, *_ = TRAINED[name](True)
+    else:
+        model, shape = OTHERS[name][0]()
+        inputs = [torch.randn(shape)]
+    for module in model.modules():  # float64 would draw other numbers
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            module.p = 0
+    batch = [torch.cat([each, each.flip(-1)]).to(device) for each in inputs]
+    assert_within_twice_eagers_error(model.to(device), *batch, fullgraph=False)
+    assert gct.plans()
 
 
 def profile_by(route, workload, folder):

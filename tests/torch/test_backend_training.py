@@ -1,5 +1,6 @@
 """The back end's forward and backward passes give eager PyTorch's gradients, from plans."""
 
+import collections
 import copy
 import weakref
 
@@ -10,9 +11,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphconv.torch as gct
+from graphconv.api.plans import plan_graph, schedule_of
+from graphconv.nodes.hopper import convolution
+from graphconv.runtime.discovery import resolve_device
 from graphconv.torch.compiling import pipeline
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.training import portions
+from graphconv.torch.runners import plan_options
+from graphconv.verification.simulation import simulate
 from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
 from tests.torch.gradients import assert_within_twice_eagers_error, compiled, state_after_backward
 
@@ -96,6 +102,45 @@ def test_a_unet_with_every_norm_is_one_plan_each_way(device, stages):
 def test_under_autocast_gradients_are_as_good_as_pytorchs(dtype, device):
     model = unet().to(device, memory_format=torch.channels_last)
     assert_within_twice_eagers_error(model, torch.randn(8, 8, 16, 16, device=device), dtype=dtype)
+
+
+def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
+    """For its sums, and for its input's gradient. The rest is in epilogues. The plans are simulated."""
+    monkeypatch.setattr(convolution, "FEWEST_POINTS_PER_PART", 0)
+    gpu, passes = resolve_device("h100", None, "test"), []
+
+    def simulated(run, arguments):
+        if not isinstance(run, PlannedStage):
+            return run(arguments)
+        call, finishes = run.translated(arguments, torch.device("cpu"))
+        schedule = schedule_of(plan_graph(call.graph, gpu, plan_options(gpu, None, "test")))
+        large = (node for node in schedule.nodes if any(each.spec.size >= x.numel() for each in node.buffers))
+        passes.append(collections.Counter(node.kind for node in large))
+        given = dict(zip(run.stage.sources, arguments, strict=True))
+        tensors = (given[node] if prepare is None else prepare(given[node]) for node, prepare in call.inputs)
+        feed = {
+            name: tensor.detach().float().numpy().astype(buffer.spec.dtype.numpy)
+            for (name, buffer), tensor in zip(schedule.inputs.items(), tensors, strict=True)
+        }
+        results = [
+            torch.from_numpy(each.astype("float32")).to(getattr(torch, each.dtype.name))
+            for each in simulate(schedule, feed).values()
+        ]
+        return [finish(each) if finish else each for finish, each in zip(finishes, results, strict=True)]
+
+    model = nn.Sequential(
+        conv(64, 64, bias=False), nn.InstanceNorm2d(64, affine=True), nn.LeakyReLU(),
+        conv(64, 64, bias=False), nn.GroupNorm(8, 64), nn.SiLU(), conv(64, 64, bias=False),
+    ).to(torch.bfloat16)  # fmt: skip
+    x = torch.randn(2, 64, 24, 24).to(torch.bfloat16, memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)
+    token = pipeline.observer.set(simulated)
+    assert_within_twice_eagers_error(model, x, dtype=None, algorithm="implicit_gemm_bf16_wgmma")
+    pipeline.observer.reset(token)
+    forward, backward = passes
+    assert forward == {"implicit_gemm": 3, "elementwise": 2}
+    del backward["split_sum"]
+    assert backward == {"implicit_gemm": 6, "reduction": 2, "elementwise": 2}
 
 
 def test_every_geometry(device):

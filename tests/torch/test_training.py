@@ -1,8 +1,9 @@
-"""Converted models train as PyTorch's do: on real data with Winograd forced, and across two processes."""
+"""Converted and compiled models train as PyTorch's do: on real data, and across two processes."""
 
 import copy
 import datetime
 import functools
+import itertools
 import os
 import statistics
 
@@ -14,7 +15,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import graphconv.torch as gct
+from graphconv.torch.compiling import leftovers
 from tests.torch.cases import assert_close, chosen_variants, strict_and_fresh  # noqa: F401
+from tests.torch.gradients import compiled
 
 SEEDS = range(3)
 BATCH, EPOCHS, TRAINING_IMAGES = 64, 4, 1280
@@ -37,12 +40,14 @@ def classifier(seed, activation=nn.ReLU, pool=nn.MaxPool2d):
     )  # fmt: skip
 
 
-def accuracy_after_training(model, device, dtype):
+def trained(model, device, dtype, epochs=EPOCHS):
+    """The last epoch's mean loss."""
     images, labels = (tensor.to(device) for tensor in digits())
     optimizer = torch.optim.Adam(model.to(device).parameters(), lr=1e-2)
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
     autocast = functools.partial(torch.autocast, device, dtype, enabled=dtype is not None)
-    for _ in range(EPOCHS):
+    for _ in range(epochs):
+        losses = []
         for batch in torch.randperm(TRAINING_IMAGES).to(device).split(BATCH):
             with autocast():
                 loss = F.cross_entropy(model(images[batch]), labels[batch])
@@ -50,7 +55,14 @@ def accuracy_after_training(model, device, dtype):
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-    with torch.no_grad(), autocast():
+            losses.append(loss.item())
+    return statistics.mean(losses)
+
+
+def accuracy_after_training(model, device, dtype):
+    images, labels = (tensor.to(device) for tensor in digits())
+    trained(model, device, dtype)
+    with torch.no_grad(), torch.autocast(device, dtype, enabled=dtype is not None):
         guesses = model(images[TRAINING_IMAGES:]).argmax(dim=1)
     return (guesses == labels[TRAINING_IMAGES:]).float().mean().item()
 
@@ -72,6 +84,25 @@ def test_training_with_winograd_converges_as_pytorchs_does(dtype, device):
     assert all(variant.startswith("winograd") for variant in chosen_variants())
     assert min(ours) > 0.95
     assert abs(statistics.mean(ours) - statistics.mean(theirs)) <= max(theirs) - min(theirs)
+
+
+def normalized_classifier(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1),
+        nn.GroupNorm(4, 16), nn.SiLU(), nn.Flatten(), nn.Linear(256, 10),
+    )  # fmt: skip
+
+
+def test_the_back_ends_final_loss_lies_within_the_spread_of_pytorchs(device):
+    torch.compiler.reset()
+    theirs, ours = (
+        [trained(wrap(normalized_classifier(seed)), device, torch.bfloat16, 2) for seed in SEEDS]
+        for wrap in (lambda model: model, compiled)
+    )
+    assert len(gct.plans()) == 2
+    assert max(theirs) < 0.2
+    assert min(theirs) <= statistics.mean(ours) <= max(theirs)
 
 
 @pytest.mark.parametrize("fault", [1e3, float("inf"), float("nan")])
@@ -107,14 +138,20 @@ def take_steps(model, share):
         optimizer.step()
 
 
-def train_one_rank(rank, model, folder):
+def train_one_rank(rank, converted, plain, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), world_size=2, rank=rank)
-    model = copy.deepcopy(model)  # as it arrived, its memory is shared with the other process
-    take_steps(nn.parallel.DistributedDataParallel(model), slice(rank, None, 2))
-    torch.save((model.state_dict(), len(gct.plans())), folder / f"{rank}.pt")
+    converted, plain = copy.deepcopy((converted, plain))  # as they arrived, the other process shares them
+    take_steps(nn.parallel.DistributedDataParallel(converted), slice(rank, None, 2))
+    results = [(converted.state_dict(), len(gct.plans()))]
+    gct.clear_caches()
+    leftovers.compile_with_inductor = lambda module, *_: module.forward
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 512
+    in_buckets = nn.parallel.DistributedDataParallel(plain, bucket_cap_mb=0.001)
+    take_steps(compiled(in_buckets, fullgraph=False), slice(rank, None, 2))
+    torch.save([*results, (plain.state_dict(), len(gct.plans()))], folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -124,12 +161,13 @@ def test_two_processes_train_as_one_does(tmp_path):
     The gradients of ReLU and max pooling jump at a tie. Where two values lie within a rounding of one, the
     runs can take different sides, and a single such case moves a weight gradient by some 1e-3.
     """
-    model = gct.convert(classifier(0, nn.Tanh, nn.AvgPool2d), algorithm="winograd")
-    start, alone = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+    plain = classifier(0, nn.Tanh, nn.AvgPool2d)
+    converted = gct.convert(copy.deepcopy(plain), algorithm="winograd")
+    start, alone = copy.deepcopy(plain.state_dict()), copy.deepcopy(plain)
     take_steps(alone, slice(None))
-    torch.multiprocessing.spawn(train_one_rank, (model, tmp_path), nprocs=2)
+    torch.multiprocessing.spawn(train_one_rank, (converted, plain, tmp_path), nprocs=2)
     for rank in range(2):
-        state, plans = torch.load(tmp_path / f"{rank}.pt")
-        assert plans == 5
-        for name, expected in alone.state_dict().items():
+        states, plans = zip(*torch.load(tmp_path / f"{rank}.pt"), strict=True)
+        assert plans == (5, 4)  # compiled, each convolution is in a bucket of its own
+        for state, (name, expected) in itertools.product(states, alone.state_dict().items()):
             assert_close(state[name] - start[name], expected - start[name], 2e-5)

@@ -63,7 +63,7 @@ def add_cancellation_probe(
 def _of_weight_gradient(
     builder: ProbeBuilder, problem: ConvProblem, x: Origin, dy: Origin | NDArray[Any]
 ) -> Buffer:
-    """At one tap, over whole samples: behind a norm dy sums to zero over those, and an offset in x cancels."""
+    """At one tap, over whole samples: behind a norm dy sums to zero there, and an offset in x cancels."""
     inputs, outputs = zip(*(_meeting(problem, axis) for axis in range(problem.rank)), strict=True)
     image = math.prod(pick.length for pick in outputs)
     samples = Pick.spread(problem.x.shape[0], ceil_div(_GRADIENT_POINTS, image))
