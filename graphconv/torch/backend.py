@@ -123,7 +123,7 @@ def _compile(
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     for forward, overwritten in forwards:
-        compiled = WithSecondOrder(compiled, module, forward, example_inputs, overwritten)
+        compiled = WithSecondOrder(compiled, module, forward, overwritten)
     return _beneath_subclasses(compiled, example_inputs)
 
 

@@ -138,6 +138,13 @@ def take_steps(model, share):
         optimizer.step()
 
 
+class Own(nn.Sequential):
+    """Under DistributedDataParallel, Dynamo starts only in a `forward` that is not PyTorch's."""
+
+    def forward(self, x):
+        return super().forward(x)
+
+
 def train_one_rank(rank, converted, plain, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -149,7 +156,7 @@ def train_one_rank(rank, converted, plain, folder):
     gct.clear_caches()
     leftovers.compile_with_inductor = lambda module, *_: module.forward
     dist._DEFAULT_FIRST_BUCKET_BYTES = 512
-    in_buckets = nn.parallel.DistributedDataParallel(plain, bucket_cap_mb=0.001)
+    in_buckets = nn.parallel.DistributedDataParallel(Own(*plain), bucket_cap_mb=0.001)
     take_steps(compiled(in_buckets, fullgraph=False), slice(rank, None, 2))
     torch.save([*results, (plain.state_dict(), len(gct.plans()))], folder / f"{rank}.pt")
     dist.destroy_process_group()

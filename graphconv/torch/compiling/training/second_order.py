@@ -25,7 +25,7 @@ Gradients = tuple[Tensor | None, ...]
 class WithSecondOrder:
     def __init__(
         self, compiled: Callable[..., Any], module: fx.GraphModule, forward: fx.Graph,
-        examples: Sequence[Any], overwritten: Collection[int],
+        overwritten: Collection[int],
     ) -> None:  # fmt: skip
         """`module` is Dynamo's graph. The call writes over the arguments `overwritten`, and needs them."""
         self._compiled, self.module, self.overwritten = compiled, module, overwritten
@@ -34,6 +34,7 @@ class WithSecondOrder:
             for kind in DEVICE_TYPES
         ]
         self.random_devices = {device_of(node) for node in forward.nodes if is_random(node)} - {None}
+        examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
         self.activations = [
             index
             for index, example in enumerate(examples)
