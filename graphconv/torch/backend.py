@@ -26,6 +26,7 @@ from graphconv.torch.compiling.traced import BUFFER, NAME, PARAMETER, ROLE, aten
 from graphconv.torch.compiling.training.calls import CALLS
 from graphconv.torch.compiling.training.saving import split_joint_graph
 from graphconv.torch.compiling.training.second_order import WithSecondOrder
+from graphconv.torch.compiling.training.upsampling import fold_upsampling
 from graphconv.torch.compiling.vocabulary import decompositions
 from graphconv.torch.compiling.whole_calls import keep_calls_whole
 from graphconv.torch.compiling.writes import (
@@ -110,6 +111,10 @@ def _compile(
             return CapturedPipeline(graph, pipeline, cache_weights)
         return pipeline
 
+    if is_training and options.algorithm == "auto" and options.tolerance is None:
+        for each in module.modules():
+            if isinstance(each, fx.GraphModule):
+                fold_upsampling(each.graph)
     keep_calls_whole(module, CALLS if is_training else {})
     compiler = aot_autograd(
         inference_compiler=functools.partial(compile_aten, part="inference"),

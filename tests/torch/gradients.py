@@ -38,4 +38,5 @@ def assert_within_twice_eagers_error(model, *inputs, dtype=torch.bfloat16, **set
         {name: float((each[name].detach().double() - exact[name].detach()).norm()) for name in exact}
         for each in (found, eager)
     )
-    assert not {name: (ours[name], theirs[name]) for name in exact if not ours[name] <= 2 * theirs[name]}
+    misses = {name: (ours[name], theirs[name]) for name in exact if not ours[name] <= 2 * theirs[name]}
+    assert not misses, misses

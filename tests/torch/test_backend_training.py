@@ -14,7 +14,7 @@ import graphconv.torch as gct
 from graphconv.api.plans import plan_graph, schedule_of
 from graphconv.nodes.hopper import convolution
 from graphconv.runtime.discovery import resolve_device
-from graphconv.torch.compiling import pipeline
+from graphconv.torch.compiling import pipeline, whole_calls
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.training import portions
 from graphconv.torch.runners import plan_options
@@ -155,6 +155,18 @@ def test_every_geometry(device):
     )  # fmt: skip
     model.layers[2].weight.requires_grad_(False)
     assert_as_eager(model, torch.randn(2, 4, 6, 10), device)
+
+
+def test_upsampling_before_a_convolution_is_never_stored(device, stages):
+    def forward(x, image, row):
+        x = image(F.interpolate(x, scale_factor=(2, 3)))
+        x = F.interpolate(x.view(2, 4, -1), scale_factor=2.0).tanh()  # which no convolution follows
+        return row(F.interpolate(x, size=2 * x.shape[-1], mode="nearest-exact"))
+
+    model = Composed(forward, nn.Conv2d(8, 4, (3, 2), padding=(1, 0)), nn.Conv1d(4, 4, 5, padding=1))
+    assert_as_eager(model, torch.randn(2, 8, 3, 4), device)
+    nodes = [node.target for run in stages for node in run.stage.nodes]
+    assert nodes.count(whole_calls.interpolate) == 1
 
 
 def test_frozen_norms_and_those_without_parameters(device):

@@ -76,7 +76,7 @@ def keep_calls_whole(module: fx.GraphModule, in_training: Mapping[Any, Callable[
                     result := node.meta.get("example_value"), Tensor
                 ):
                     call = (in_training if result.requires_grad else _CALLS).get(node.target)
-                    if call and _is_plain(node):
+                    if call and is_plain(node):
                         node.target = _with_type(call, node.target, result.dtype)
             each.recompile()
 
@@ -91,7 +91,7 @@ def as_written() -> Iterator[None]:
         _runs_as_written.reset(token)
 
 
-def _is_plain(node: fx.Node) -> bool:
+def is_plain(node: fx.Node) -> bool:
     """A tensor subclass has no kernels for the operators."""
     result = node.meta["example_value"]
     operands = [source.meta.get("example_value") for source in node.all_input_nodes]

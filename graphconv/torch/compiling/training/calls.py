@@ -1,11 +1,11 @@
-"""Norms and upsampling with gradients of our own, in forms that plans fuse.
+"""Norms with gradients of our own, in forms that plans fuse.
 
 A norm is its statistics and then x · scale + shift. Its backward pass is two sums over the incoming gradient,
 and then a · gradient + b · x + c. All else is work on one number for each channel.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphconv.torch.compiling import whole_calls
+from graphconv.torch.compiling.training.upsampling import call_interpolate
 from graphconv.torch.compiling.whole_calls import whole_operator
 from graphconv.torch.options import FLOAT_TYPES
 
@@ -144,48 +145,12 @@ def _call_instance_norm(
     return _measured_norm(dtype, input, weight, bias, input.shape[1], eps, False)[0]
 
 
-class _Repeat(torch.autograd.Function):
-    """Nearest-neighbour upsampling by whole factors. Its gradient sums each element's copies."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, factors: Sequence[int], dtype: torch.dtype) -> Tensor:
-        ctx.factors, ctx.dtype = factors, input.dtype
-        result: Tensor = whole_calls.interpolate(
-            input, None, list(map(float, factors)), "nearest", None, None
-        )
-        return result.to(dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        pool = getattr(F, f"avg_pool{len(ctx.factors)}d")
-        with torch._C._DisableAutocast():
-            # PyTorch's CPU has no pooling of 16-bit volumes.
-            wide = torch.float32 if gradient.is_cpu and gradient.ndim == 5 else ctx.dtype
-            return (pool(gradient.to(wide), ctx.factors) * math.prod(ctx.factors)).to(ctx.dtype), None, None
-
-
-def _call_interpolate(dtype: torch.dtype, input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    result: Tensor = F.interpolate(input, *arguments, **keywords)
-    given = dict(zip(("size", "scale_factor", "mode"), arguments, strict=False)) | keywords
-    if given.get("mode", "nearest") not in ("nearest", "nearest-exact") or not _is_ours(input):
-        return result
-    factors = given.get("scale_factor")
-    if factors is None:
-        factors = [new / old for new, old in zip(result.shape[2:], input.shape[2:], strict=True)]
-    elif not isinstance(factors, tuple | list):
-        factors = [factors] * (input.ndim - 2)
-    if not all(isinstance(factor, int | float) and factor % 1 == 0 for factor in factors):
-        return result
-    return _repeat(input, list(map(int, factors)), dtype)
-
-
 _normalize: Callable[..., Tensor] = _Norm.apply
-_repeat: Callable[..., Tensor] = _Repeat.apply
 
 CALLS: dict[Any, Callable[..., Tensor]] = {
     **whole_calls.DROPOUTS,
     F.batch_norm: _call_batch_norm,
     F.group_norm: _call_group_norm,
     F.instance_norm: _call_instance_norm,
-    F.interpolate: _call_interpolate,
+    F.interpolate: call_interpolate,
 }

@@ -1,8 +1,9 @@
 """Which tensors the forward pass saves. PyTorch's partitioner decides, once it is told what plans prefer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
@@ -36,7 +37,9 @@ def split_joint_graph(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Into the forward and the backward graph."""
     _read_signs_from_results(joint.graph)
-    for node, policy in _policies(joint.graph).items():
+    after_gradients = _backward_nodes(joint.graph)
+    _keep_wide_gradients(joint.graph, after_gradients)
+    for node, policy in _policies(joint.graph, after_gradients).items():
         if "recompute" not in node.meta:
             # The number is that of a checkpoint, and comes before all of the model's own.
             node.meta |= {"recompute": policy, "ac_graph_id": -1}
@@ -64,18 +67,33 @@ def _read_signs_from_results(graph: fx.Graph) -> None:
                 node.args = gradient, user, slope, True
 
 
-def _policies(graph: fx.Graph) -> dict[fx.Node, CheckpointPolicy]:
+def _keep_wide_gradients(graph: fx.Graph, backward: Collection[fx.Node]) -> None:
+    """A bias's is summed in float32, and autocast would round it only to widen it again."""
+    for cast in graph.output_node().all_input_nodes:
+        if cast in backward and cast.target in CASTS and (narrow := cast.all_input_nodes[0]).target in CASTS:
+            wide = narrow.all_input_nodes[0]
+            old, new = example_of(cast), example_of(wide)
+            is_same = (old.dtype, old.device) == (new.dtype, new.device) and new.dtype == torch.float32
+            if is_same and old.ndim == 1 and len(wide.users) == len(narrow.users) == 1:
+                cast.replace_all_uses_with(wide)
+
+
+def _backward_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those that follow from an incoming gradient."""
+    found = {node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _policies(graph: fx.Graph, backward: Collection[fx.Node]) -> dict[fx.Node, CheckpointPolicy]:
     """What gradients of convolutions and norms read is saved. Elementwise work on just that is done again.
 
     It joins an epilogue in the backward plan, and spares the forward plan a result to store.
     """
-    backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name}
-    saved: set[fx.Node] = set()
-    for node in graph.nodes:
-        if not backward.isdisjoint(node.all_input_nodes):
-            backward.add(node)
-            if node.target in (CONVOLUTION_GRADIENTS, norm_sums):
-                saved.update(map(_stored_source, node.all_input_nodes))
+    readers = (node for node in backward if node.target in (CONVOLUTION_GRADIENTS, norm_sums))
+    saved = {_stored_source(source) for node in readers for source in node.all_input_nodes}
     at_hand, policies = {*saved, *graph.find_nodes(op="placeholder")}, {}
     for node in graph.nodes:
         if node in backward or node.op != "call_function" or not isinstance(example_of(node), Tensor):
