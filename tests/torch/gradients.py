@@ -1,5 +1,6 @@
 """What the tests of training through the back end share."""
 
+import collections
 import copy
 
 import torch
@@ -18,6 +19,7 @@ def first_tensor(result):
 def state_after_backward(model, x, *others, call=None, dtype=None):
     """The result, the gradients and the buffers, by name."""
     torch.manual_seed(1)
+    model.zero_grad()
     x = x.clone().requires_grad_()
     with torch.autocast(x.device.type, dtype, dtype is not None):
         y = first_tensor((model if call is None else call)(x, *others))
@@ -28,15 +30,19 @@ def state_after_backward(model, x, *others, call=None, dtype=None):
     return {"result": y, "input": x.grad, **gradients, **buffers}
 
 
-def assert_within_twice_eagers_error(model, *inputs, dtype=torch.bfloat16, **settings):
-    wide = (each.double() if each.is_floating_point() else each for each in inputs)
-    exact = state_after_backward(copy.deepcopy(model).double(), *wide)
-    eager = state_after_backward(copy.deepcopy(model), *inputs, dtype=dtype)
-    found = state_after_backward(model, *inputs, call=compiled(model, **settings), dtype=dtype)
-    assert found.keys() == exact.keys()
-    ours, theirs = (
-        {name: float((each[name].detach().double() - exact[name].detach()).norm()) for name in exact}
-        for each in (found, eager)
-    )
-    misses = {name: (ours[name], theirs[name]) for name in exact if not ours[name] <= 2 * theirs[name]}
+def assert_within_twice_eagers_error(model, x, *others, dtype=torch.bfloat16, draws=3, **settings):
+    """Each parameter's, against float64. That of one with few elements strays, so there are several draws."""
+    twin, wide, fast = copy.deepcopy(model), copy.deepcopy(model).double(), compiled(model, **settings)
+    ours, theirs = collections.Counter(), collections.Counter()
+    for draw in range(draws):
+        x = torch.empty_like(x).normal_(generator=torch.Generator(x.device).manual_seed(draw))
+        exact = state_after_backward(wide, x.double(), *(each.double() for each in others))
+        eager = state_after_backward(twin, x, *others, dtype=dtype)
+        found = state_after_backward(model, x, *others, call=fast, dtype=dtype)
+        assert found.keys() == exact.keys()
+        for squares, state in ((ours, found), (theirs, eager)):
+            squares.update({name: (state[name] - exact[name]).square().sum().item() for name in exact})
+    misses = {
+        name: (ours[name] ** 0.5, theirs[name] ** 0.5) for name in ours if not ours[name] <= 4 * theirs[name]
+    }
     assert not misses, misses

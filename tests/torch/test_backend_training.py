@@ -16,6 +16,7 @@ from graphconv.nodes.hopper import convolution
 from graphconv.runtime.discovery import resolve_device
 from graphconv.torch.compiling import pipeline, whole_calls
 from graphconv.torch.compiling.planned import PlannedStage
+from graphconv.torch.compiling.traced import is_view
 from graphconv.torch.compiling.training import portions
 from graphconv.torch.runners import plan_options
 from graphconv.verification.simulation import simulate
@@ -93,7 +94,7 @@ def plans_among(stages):
 def test_a_unet_with_every_norm_is_one_plan_each_way(device, stages):
     assert_as_eager(unet(), torch.randn(2, 8, 8, 8) + 1, device)
     assert len(plans_among(stages)) == 2
-    assert not any(run.stage.refusals for run in stages)
+    assert all(isinstance(run, PlannedStage) or all(map(is_view, run.stage.nodes)) for run in stages)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
     x = torch.randn(2, 64, 24, 24).to(torch.bfloat16, memory_format=torch.channels_last)
     model.to(memory_format=torch.channels_last)
     token = pipeline.observer.set(simulated)
-    assert_within_twice_eagers_error(model, x, dtype=None, algorithm="implicit_gemm_bf16_wgmma")
+    assert_within_twice_eagers_error(model, x, dtype=None, draws=1, algorithm="implicit_gemm_bf16_wgmma")
     pipeline.observer.reset(token)
     forward, backward = passes
     assert forward == {"implicit_gemm": 3, "elementwise": 2}
@@ -203,8 +204,17 @@ def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monk
 
 @pytest.mark.gpu
 @pytest.mark.inductor
-def test_inductor_takes_pooling_and_linear_layers(stages):
-    assert_as_eager(pooled_classifier(), torch.randn(2, 8, 8, 8), "cuda")
+@pytest.mark.filterwarnings("error:.*Inductor failed")
+def test_inductor_takes_pooling_and_linear_layers_around_a_checkpoints_attention(stages):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x).tanh()
+
+    def forward(x, first, norm, second, linear):
+        x = second(F.max_pool2d(norm(first(x)).relu(), 2))
+        return linear(checkpoint(attend, x, use_reentrant=False).mean((2, 3)))
+
+    model = Composed(forward, *pooled_classifier().layers)
+    assert_as_eager(model, torch.randn(2, 8, 16, 16), "cuda", tolerance=2e-4)
     assert "Inductor" in {getattr(run, "runs_on", None) for run in stages}
 
 
@@ -212,7 +222,6 @@ def test_sizes_that_vary(device):
     model = pooled_classifier().to(device)
     fast = compiled(model, dynamic=True)
     for shape in ((2, 8, 8, 8), (3, 8, 12, 12)):
-        model.zero_grad()
         assert_as_eager(model.cpu(), torch.randn(shape), device, lambda _: fast)
 
 

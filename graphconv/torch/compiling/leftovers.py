@@ -14,6 +14,7 @@ from graphconv.torch.compiling.stages import Stage
 from graphconv.torch.compiling.traced import (
     ONLY_SAVED,
     example_of,
+    handles_a_generator,
     is_host_scalar,
     is_member,
     is_view,
@@ -86,6 +87,6 @@ def compile_with_inductor(
 
 
 def _is_worth_compiling(node: fx.Node) -> bool:
-    return not (is_view(node) or is_member(node)) and any(
+    return not (is_view(node) or is_member(node) or handles_a_generator(node)) and any(
         not (is_host_scalar(result) or result.is_meta) for result in tensors_of(node)
     )

@@ -18,6 +18,7 @@ from graphconv.torch.compiling.traced import (
     ONLY_SAVED,
     aten,
     device_of,
+    handles_a_generator,
     is_elementwise,
     is_member,
     is_random,
@@ -188,6 +189,7 @@ class _TrainingPartition(_Partition):
         super().__init__(graph, refusals)
         self._starts = portion_starts([node for node in self._placed if is_convolution(node)])
         self._of_last_convolution = 0
+        self._after_pytorch: set[fx.Node] = set()  # its nodes, and what follows from them up to a convolution
 
     def _place_early(self) -> set[fx.Node]:
         """Work on tensors that are stored anyway need not follow their producer, nor need upsampling."""
@@ -198,7 +200,20 @@ class _TrainingPartition(_Partition):
             if is_cheap or node.target is whole_calls.interpolate:
                 at_hand.add(node)
                 rooted.discard(node)
+            if node in self._refusals or (
+                node not in rooted and self._after_pytorch.intersection(self._reads[node])
+            ):
+                self._after_pytorch.add(node)
         return rooted
+
+    def _groups(self) -> Iterator[tuple[torch.device | None, list[fx.Node]]]:
+        """A checkpoint's draws are stages of their own, which run eagerly."""
+        for device, nodes in super()._groups():
+            places = {node: index for index, node in enumerate(nodes)}
+            for node in filter(is_member, nodes):
+                places[node] = places[node.all_input_nodes[0]]
+            for _, run in itertools.groupby(sorted(nodes, key=places.__getitem__), handles_a_generator):
+                yield device, list(run)
 
     def _earliest(self, node: fx.Node, level: int) -> int:
         """Convolutions keep their order, or a checkpoint's would all be computed again at the start."""
@@ -215,6 +230,8 @@ class _TrainingPartition(_Partition):
             return early
         if read > _SMALL_BYTES and (read > _LEAST_SHRINKING * own or readers == [self._end]):
             return min(early or 1, level)
+        if self._end in readers and node not in self._after_pytorch:  # it needs no stage after the last plan
+            return min(max(self._of_last_convolution, early), level)
         return level
 
 

@@ -86,6 +86,16 @@ def is_random(node: fx.Node) -> bool:
     return any(torch.Tag.nondeterministic_seeded in each.tags for each in operators)
 
 
+def handles_a_generator(node: fx.Node) -> bool:
+    """Whether it is a checkpoint's draw, or one of its results. Inductor cannot trace those again."""
+    whole = node.all_input_nodes[0] if is_member(node) else node
+    return (
+        handles_a_generator(whole)
+        if is_member(whole)
+        else is_random(whole) and not isinstance(whole.target, OpOverload)
+    )
+
+
 def is_elementwise(node: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node)
     return is_pointwise or node.target in CASTS
