@@ -23,6 +23,7 @@ from graphconv.torch.compiling.leftovers import Leftovers
 from graphconv.torch.compiling.partitioning import partition
 from graphconv.torch.compiling.pipeline import Pipeline
 from graphconv.torch.compiling.traced import BUFFER, NAME, PARAMETER, ROLE, aten
+from graphconv.torch.compiling.training.batched import UnlessBatched
 from graphconv.torch.compiling.training.calls import CALLS
 from graphconv.torch.compiling.training.saving import split_joint_graph
 from graphconv.torch.compiling.training.second_order import WithSecondOrder
@@ -105,11 +106,12 @@ def _compile(
             traced, partition(graph, options, trains=trains), options, cache_weights and not trains,
             Leftovers(inductors_settings), frees_arguments=part == "backward",
         )  # fmt: skip
+        run = UnlessBatched(pipeline, traced) if part == "backward" else pipeline
         if writes:
-            return WithWrites(pipeline, writes)
+            return WithWrites(run, writes)
         if captures and not trains and can_be_captured(graph, pipeline):
             return CapturedPipeline(graph, pipeline, cache_weights)
-        return pipeline
+        return run
 
     if is_training and options.algorithm == "auto" and options.tolerance is None:
         for each in module.modules():

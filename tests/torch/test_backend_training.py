@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import graphconv.torch as gct
@@ -351,3 +352,10 @@ def test_a_retained_graph_serves_twice_and_hooks_run(device):
     loss.backward(retain_graph=True)
     loss.backward()
     assert_close(model[0].weight.grad, -3 * expected, TOLERANCE)
+
+
+def test_a_vectorised_jacobian(device):
+    model = nn.Sequential(conv(), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 1, 2)).to(device)
+    x = torch.randn(1, 8, 3, 3, device=device)
+    found, expected = (jacobian(each, x, vectorize=True) for each in (compiled(model), model))
+    assert_close(found, expected, TOLERANCE)

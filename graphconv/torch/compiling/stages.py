@@ -12,7 +12,7 @@ from graphconv.torch.compiling import whole_calls
 from graphconv.torch.compiling.traced import ROLE, aten, example_of
 
 # A plan may hand on a tensor in another memory order than the traced one, of which a view must copy.
-_REPLACEMENTS: dict[Any, Any] = {
+REPLACEMENTS: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     **whole_calls.FUNCTIONS,
@@ -35,7 +35,7 @@ class Stage:
         copies = {source: graph.placeholder(source.name) for source in self.sources}
         for node in self.nodes:
             copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-            copy.target = _REPLACEMENTS.get(node.target, node.target)
+            copy.target = REPLACEMENTS.get(node.target, node.target)
         graph.output(tuple(copies[output] for output in self.outputs))
         root = self.nodes[0].graph.owning_module
         assert root is not None

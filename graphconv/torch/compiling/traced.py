@@ -96,6 +96,11 @@ def handles_a_generator(node: fx.Node) -> bool:
     )
 
 
+def is_incoming_gradient(node: fx.Node) -> bool:
+    """By its name, as PyTorch's partitioner knows it."""
+    return node.op == "placeholder" and "tangents" in node.name and isinstance(example_of(node), Tensor)
+
+
 def is_elementwise(node: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node)
     return is_pointwise or node.target in CASTS

@@ -18,6 +18,7 @@ from graphconv.torch.compiling.traced import (
     example_of,
     hinted,
     is_elementwise,
+    is_incoming_gradient,
     is_member,
     is_view,
 )
@@ -80,7 +81,7 @@ def _keep_wide_gradients(graph: fx.Graph, backward: Collection[fx.Node]) -> None
 
 def _backward_nodes(graph: fx.Graph) -> set[fx.Node]:
     """Those that follow from an incoming gradient."""
-    found = {node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name}
+    found = set(filter(is_incoming_gradient, graph.nodes))
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)

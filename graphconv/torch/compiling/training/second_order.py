@@ -79,7 +79,11 @@ class _Replay:
         self._kept = _Keep.apply(anchor, kept) if kept else None  # type: ignore[no-untyped-call]
         for index in call.activations:
             self._arguments[index] = None
-        self._states = {device: _generator(device).clone_state() for device in call.random_devices if device}
+        self._states = {
+            device: _generator(device).get_state()
+            for device in call.random_devices
+            if device and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        }
 
     def attach(self, results: Sequence[Any], first_number: int) -> None:
         """The call's node is the only compiled one whose sequence number is at least `first_number`."""
@@ -98,6 +102,7 @@ class _Replay:
         if own is not None:
             own.register_hook(self._after_backward)
 
+    @torch.compiler.disable
     def _after_backward(self, found: Gradients, incoming: Gradients) -> Gradients | None:
         if torch.is_grad_enabled():
             return self._differentiable(found, incoming)
@@ -150,7 +155,7 @@ class _Replay:
             for device, state in self._states.items():
                 generator = _generator(device)
                 stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state.get_state())
+                generator.set_state(state)
             stack.enter_context(torch.enable_grad())
             stack.enter_context(as_written())
             return [*call.module(*given), *(given[index] for index in call.overwritten)]
