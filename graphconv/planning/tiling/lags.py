@@ -37,7 +37,8 @@ class Lags:
     def add(self, operation: Operation) -> None:
         grid, result = self._grid, operation.result
         self.blocked |= grid.gathered[operation]
-        self.of |= {(result, axis): 0 for axis in grid.axes_of(result).values()}
+        # Two axes may lie in one direction, as in a sum with a transpose.
+        self.of |= {(result, axis): 0 for axis in range(len(result.shape)) if (result, axis) in grid.places}
         links = [link for link in grid.links[operation] if self._rolls(link)]
         for link in links:
             target = result, link.result_axis

@@ -102,7 +102,7 @@ class _Replay:
         if own is not None:
             own.register_hook(self._after_backward)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # compiled autograd would trace it
     def _after_backward(self, found: Gradients, incoming: Gradients) -> Gradients | None:
         if torch.is_grad_enabled():
             return self._differentiable(found, incoming)
