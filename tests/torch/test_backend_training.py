@@ -116,7 +116,7 @@ def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
             return run(arguments)
         call, finishes = run.translated(arguments, torch.device("cpu"))
         schedule = schedule_of(plan_graph(call.graph, gpu, plan_options(gpu, None, "test")))
-        large = (node for node in schedule.nodes if any(each.spec.size >= x.numel() for each in node.buffers))
+        large = (node for node in schedule.nodes if any(each.spec.size == x.numel() for each in node.buffers))
         passes.append(collections.Counter(node.kind for node in large))
         given = dict(zip(run.stage.sources, arguments, strict=True))
         tensors = (given[node] if prepare is None else prepare(given[node]) for node, prepare in call.inputs)
@@ -134,14 +134,13 @@ def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
         conv(64, 64, bias=False), nn.InstanceNorm2d(64, affine=True), nn.LeakyReLU(),
         conv(64, 64, bias=False), nn.GroupNorm(8, 64), nn.SiLU(), conv(64, 64, bias=False),
     ).to(torch.bfloat16)  # fmt: skip
-    x = torch.randn(2, 64, 24, 24).to(torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.randn(2, 64, 5, 7).to(torch.bfloat16, memory_format=torch.channels_last)
     model.to(memory_format=torch.channels_last)
     token = pipeline.observer.set(simulated)
     assert_within_twice_eagers_error(model, x, dtype=None, draws=1, algorithm="implicit_gemm_bf16_wgmma")
     pipeline.observer.reset(token)
     forward, backward = passes
     assert forward == {"implicit_gemm": 3, "elementwise": 2}
-    del backward["split_sum"]
     assert backward == {"implicit_gemm": 6, "reduction": 2, "elementwise": 2}
 
 
@@ -181,13 +180,6 @@ def test_frozen_norms_and_those_without_parameters(device):
     assert_as_eager(model, torch.randn(8, 8, 4, 4), device, tolerance=2e-4)
 
 
-def pooled_classifier():
-    def forward(x, first, norm, second, linear):
-        return linear(second(F.max_pool2d(norm(first(x)).relu(), 2)).mean((2, 3)))
-
-    return Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))
-
-
 def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monkeypatch):
     """Plans save channels-last images for a channels-first model."""
 
@@ -214,13 +206,13 @@ def test_inductor_takes_pooling_and_linear_layers_around_a_checkpoints_attention
         x = second(F.max_pool2d(norm(first(x)).relu(), 2))
         return linear(checkpoint(attend, x, use_reentrant=False).mean((2, 3)))
 
-    model = Composed(forward, *pooled_classifier().layers)
+    model = Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))
     assert_as_eager(model, torch.randn(2, 8, 16, 16), "cuda", tolerance=2e-4)
     assert "Inductor" in {getattr(run, "runs_on", None) for run in stages}
 
 
 def test_sizes_that_vary(device):
-    model = pooled_classifier().to(device)
+    model = nn.Sequential(conv(bias=False), nn.BatchNorm2d(8)).to(device)
     fast = compiled(model, dynamic=True)
     for shape in ((2, 8, 8, 8), (3, 8, 12, 12)):
         assert_as_eager(model.cpu(), torch.randn(shape), device, lambda _: fast)

@@ -42,15 +42,16 @@ def forced_plan(x, w, target, **options):
     return gcv.plan(conv_graph(x, w, name="edges"), device=target, algorithm="winograd_4x4", **options)
 
 
-def call(guard, x):
-    results = []
+def call(guard, x, *, is_wanted=True):
+    """One that is neither due nor wanted is only counted."""
+    results = [None]
 
     def run(plan, executor):
         results.append(executor.run(plan._signature.bind({"x": x}, None, None), None)["y"])
 
     if guard.is_due():
         guard.run(run)
-    else:
+    elif is_wanted:
         run(guard.plan, guard.plan._start())
     return results[-1]
 
@@ -119,9 +120,10 @@ def test_data_that_turns_hard_is_caught_within_100_calls_with_one_warning(warm_u
         call(guard, easy * (warm_up == "normal"))
     assert guard.plan is first
     with pytest.warns(AccuracyWarning, match="the data has changed.*'edges'") as caught:
-        errors = [error_of(call(guard, hard), hard, w) for _ in range(100)]
+        results = [call(guard, hard, is_wanted=not 0 < index < 95) for index in range(100)]
     assert len(caught) == 1
-    assert errors[0] > TOLERANCE > max(errors[95:])
+    first_error, *last_errors = (error_of(y, hard, w) for y in (results[0], *results[95:]))
+    assert first_error > TOLERANCE > max(last_errors)
 
 
 def test_normal_data_is_checked_once_and_then_only_watched(target, monkeypatch):
