@@ -251,7 +251,7 @@ def test_a_checkpoint_saves_nothing_inside_and_draws_the_same_numbers_again(devi
         assert_close(found[name], expected[name], TOLERANCE)
     assert len({each.data_ptr() for each in saved if each.shape == x.shape}) <= 3  # the loss saves one
     work = [run.title for run in stages if isinstance(run, PlannedStage)]
-    assert work[4:] == ["layers.0", "conv", "conv"] * 2
+    assert work[4:] == ["layers.0", "layers.1", "layers.0"] * 2
 
 
 def test_saved_tensors_go_as_the_backward_pass_proceeds(device, monkeypatch):

@@ -113,7 +113,8 @@ def operator_name(node: fx.Node) -> str:
 
 def layer_name(node: fx.Node) -> str:
     """The path of the innermost module that made the call, as `named_modules` has it."""
-    path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}  # of a gradient
+    path, _ = next(reversed(stack.values()), ("", None))
     # Dynamo writes an expression, such as getattr(L['self']._modules['blocks'], '0').conv
     words = [key or word for key, word in re.findall(r"'([^']*)'|(\w+)", path.replace("getattr(", ""))][1:]
     start = 1 if words and words[0] in _NAMES_OF_THE_MODEL else 0

@@ -256,6 +256,8 @@ class Translation:
         is_ours = tensor.dtype in FLOAT_TYPES
         if is_host_scalar(example_of(node)) and not (is_ours and self.device.type == "cpu"):
             return self._scalar_input(node)
+        if tensor.dtype == torch.bool and (mask := self._mask_input(node)):
+            return mask
         self.inputs.append(Input(node, None if is_ours else Tensor.float))
         dtype = parse_dtype(tensor.dtype, node.name) if is_ours else DType.FLOAT32
         spec, name = TensorSpec(tuple(tensor.shape), dtype, tensor.stride()), self._name_of(node)
@@ -270,6 +272,17 @@ class Translation:
         self.inputs[-1] = Input(node, functools.partial(_in_order, order, getattr(torch, dtype)))
         in_order = declare_input(self.graph, name, TensorSpec.dense(spec.permuted(order).shape, dtype))
         return self.graph.permute(in_order, [order.index(axis) for axis in range(len(order))])
+
+    def _mask_input(self, node: fx.Node) -> Value | None:
+        """Such as a dropout's, whose bytes are read where they lie. None unless that is a usual order."""
+        tensor = self._outside[node]
+        for channels_last in (False, True):
+            usual = TensorSpec.activations(tuple(tensor.shape), DType.INT8, channels_last=channels_last)
+            if usual.lies_like(tensor.stride()):
+                self.inputs.append(Input(node, lambda mask: mask.view(torch.int8)))
+                value = declare_input(self.graph, self._name_of(node), usual)
+                return cast(self.graph, value, DType.FLOAT32, must_round=False)
+        return None
 
     def _scalar_input(self, node: fx.Node) -> Value:
         self.inputs.append(Input(node, functools.partial(_as_scalar, self.device)))

@@ -1,9 +1,8 @@
 """Which tensors the forward pass saves. PyTorch's partitioner decides, once it is told what plans prefer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
@@ -18,13 +17,13 @@ from graphconv.torch.compiling.traced import (
     example_of,
     hinted,
     is_elementwise,
-    is_incoming_gradient,
     is_member,
     is_view,
 )
 from graphconv.torch.compiling.training.calls import norm_sums
 from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
 from graphconv.torch.compiling.training.portions import bytes_of
+from graphconv.torch.compiling.training.rewrites import backward_nodes, rewrite
 
 # An operand with less than this part of the result's bytes is not worth a thought.
 _SMALL_SHARE = 8
@@ -37,10 +36,8 @@ def split_joint_graph(
     joint: fx.GraphModule, examples: Sequence[Any], *, num_fwd_outputs: int, **keywords: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Into the forward and the backward graph."""
-    _read_signs_from_results(joint.graph)
-    after_gradients = _backward_nodes(joint.graph)
-    _keep_wide_gradients(joint.graph, after_gradients)
-    for node, policy in _policies(joint.graph, after_gradients).items():
+    rewrite(joint.graph)
+    for node, policy in _policies(joint.graph).items():
         if "recompute" not in node.meta:
             # The number is that of a checkpoint, and comes before all of the model's own.
             node.meta |= {"recompute": policy, "ac_graph_id": -1}
@@ -55,44 +52,12 @@ def split_joint_graph(
     return forward, backward
 
 
-def _read_signs_from_results(graph: fx.Graph) -> None:
-    """A leaky ReLU keeps the sign, and the convolution after it saves its result anyway."""
-    for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
-        gradient, source, slope, is_result = node.args
-        while isinstance(source, fx.Node) and source.target in (aten.alias.default, aten.detach.default):
-            source = source.args[0]
-        assert isinstance(source, fx.Node)
-        for user in list(source.users):
-            is_its_forward = user.target is aten.leaky_relu.default and (*user.args, 0.01)[1] == slope
-            if is_its_forward and not is_result and isinstance(slope, float) and slope > 0:
-                node.args = gradient, user, slope, True
-
-
-def _keep_wide_gradients(graph: fx.Graph, backward: Collection[fx.Node]) -> None:
-    """A bias's is summed in float32, and autocast would round it only to widen it again."""
-    for cast in graph.output_node().all_input_nodes:
-        if cast in backward and cast.target in CASTS and (narrow := cast.all_input_nodes[0]).target in CASTS:
-            wide = narrow.all_input_nodes[0]
-            old, new = example_of(cast), example_of(wide)
-            is_same = (old.dtype, old.device) == (new.dtype, new.device) and new.dtype == torch.float32
-            if is_same and old.ndim == 1 and len(wide.users) == len(narrow.users) == 1:
-                cast.replace_all_uses_with(wide)
-
-
-def _backward_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """Those that follow from an incoming gradient."""
-    found = set(filter(is_incoming_gradient, graph.nodes))
-    for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
-def _policies(graph: fx.Graph, backward: Collection[fx.Node]) -> dict[fx.Node, CheckpointPolicy]:
+def _policies(graph: fx.Graph) -> dict[fx.Node, CheckpointPolicy]:
     """What gradients of convolutions and norms read is saved. Elementwise work on just that is done again.
 
     It joins an epilogue in the backward plan, and spares the forward plan a result to store.
     """
+    backward = backward_nodes(graph)
     readers = (node for node in backward if node.target in (CONVOLUTION_GRADIENTS, norm_sums))
     saved = {_stored_source(source) for node in readers for source in node.all_input_nodes}
     at_hand, policies = {*saved, *graph.find_nodes(op="placeholder")}, {}

@@ -1,0 +1,94 @@
+"""Rewrites of the joint graph, which holds both passes, that spare a plan a tensor or a pass over one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphconv.torch.compiling.traced import (
+    CASTS,
+    aten,
+    example_of,
+    is_elementwise,
+    is_fixed,
+    is_incoming_gradient,
+)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    backward = backward_nodes(graph)
+    _read_signs_from_results(graph)
+    _keep_wide_gradients(graph, backward)
+    for node in reversed(list(graph.nodes)):
+        if node in backward and _is_only_read_in_halves(node):
+            _compute_halves_apart(node)
+
+
+def backward_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those that follow from an incoming gradient."""
+    found = set(filter(is_incoming_gradient, graph.nodes))
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _read_signs_from_results(graph: fx.Graph) -> None:
+    """A leaky ReLU keeps the sign, and the convolution after it saves its result anyway."""
+    for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
+        gradient, source, slope, is_result = node.args
+        while isinstance(source, fx.Node) and source.target in (aten.alias.default, aten.detach.default):
+            source = source.args[0]
+        assert isinstance(source, fx.Node)
+        for user in list(source.users):
+            is_its_forward = user.target is aten.leaky_relu.default and (*user.args, 0.01)[1] == slope
+            if is_its_forward and not is_result and isinstance(slope, float) and slope > 0:
+                node.args = gradient, user, slope, True
+
+
+def _keep_wide_gradients(graph: fx.Graph, backward: Collection[fx.Node]) -> None:
+    """A bias's is summed in float32, and autocast would round it only to widen it again."""
+    for cast in graph.output_node().all_input_nodes:
+        if cast in backward and cast.target in CASTS and (narrow := cast.all_input_nodes[0]).target in CASTS:
+            wide = narrow.all_input_nodes[0]
+            old, new = example_of(cast), example_of(wide)
+            is_same = (old.dtype, old.device) == (new.dtype, new.device) and new.dtype == torch.float32
+            if is_same and old.ndim == 1 and len(wide.users) == len(narrow.users) == 1:
+                cast.replace_all_uses_with(wide)
+
+
+def _is_only_read_in_halves(node: fx.Node) -> bool:
+    """As the gradient of a concatenation of two is, by channels."""
+    if not (is_elementwise(node) and is_fixed(example_of(node)) and example_of(node).ndim > 2):
+        return False
+    cuts = [user.args[1:] for user in node.users if user.target is aten.slice.Tensor and not user.kwargs]
+    is_plain = all(len(cut) == 3 and cut[0] == 1 and all(type(end) is int for end in cut) for cut in cuts)
+    return is_plain and len(cuts) == len(node.users) == 2
+
+
+def _compute_halves_apart(node: fx.Node) -> None:
+    """Each then lies dense, as a weight gradient needs, and the skip connection's half keeps only itself."""
+    graph, whole = node.graph, example_of(node)
+
+    def added(target: Any, arguments: Any, keywords: Any) -> fx.Node:
+        new = graph.call_function(target, arguments, keywords)
+        examples, named = fx.node.map_arg((arguments, keywords), example_of)
+        with whole.fake_mode:
+            new.meta = node.meta | {"val": target(*examples, **named)}
+        new.meta.pop("tensor_meta", None)
+        return new
+
+    def part_of(operand: fx.Node, cut: fx.Node) -> fx.Node:
+        example = example_of(operand)
+        axis = example.ndim - whole.ndim + 1 if isinstance(example, Tensor) else -1
+        is_repeated = axis < 0 or example.shape[axis] == 1
+        return operand if is_repeated else added(aten.slice.Tensor, (operand, axis, *cut.args[2:]), {})
+
+    for cut in list(node.users):
+        with graph.inserting_before(node):
+            parts = {operand: part_of(operand, cut) for operand in node.all_input_nodes}
+            half = added(node.target, *fx.node.map_arg((node.args, node.kwargs), parts.__getitem__))
+        cut.replace_all_uses_with(half)
+        graph.erase_node(cut)
+    graph.erase_node(node)
