@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphconv.api.guarding import Guard
-from graphconv.api.plans import Plan, bound, plan_graph, schedule_of, started
+from graphconv.api.plans import Plan, bound, options_of, plan_graph, schedule_of, started
 from graphconv.core.devices import Device
 from graphconv.core.errors import OutOfMemoryError
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
@@ -140,7 +140,8 @@ class Runner:
         schedule, workspace = schedule_of(plan), None
         if not self._is_cpu:
             stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-            workspace = workspace_of(self._device, stream).at_least(max(schedule.workspace.size, 1))
+            limit = options_of(plan).workspace_limit
+            workspace = workspace_of(self._device, stream).at_least(max(schedule.workspace.size, 1), limit)
         inputs = dict(zip(schedule.inputs, map(_as_planned, tensors, self._inputs), strict=True))
         return executor.time(plan._signature.bind(inputs, None, workspace), repeats, labels)
 
@@ -160,7 +161,8 @@ class Runner:
             if schedule.persistent.size:
                 _captured.add(plan)
         else:
-            workspace = workspace_of(device, stream).at_least(schedule.workspace.size)
+            limit = options_of(plan).workspace_limit
+            workspace = workspace_of(device, stream).at_least(schedule.workspace.size, limit)
         addresses = list(map(Tensor.data_ptr, inputs + outputs))
         cast("CudaExecutor", executor).run_in_place(stream, addresses, workspace.data_ptr())
 

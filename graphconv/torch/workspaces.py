@@ -11,7 +11,8 @@ from torch import Tensor
 
 _STREAMS = 8
 # A workspace that moves has every plan record again, so it grows by an eighth more than it must.
-_HEADROOM = 8
+# The planner does not count that against the free memory, so it stays small.
+_HEADROOM, _MOST_HEADROOM_BYTES = 8, 128 << 20
 
 
 def new_workspace(size: int, device: torch.device) -> Tensor:
@@ -29,11 +30,13 @@ class StreamWorkspace:
     def size(self) -> int:
         return self._memory.numel()
 
-    def at_least(self, size: int) -> Tensor:
+    def at_least(self, size: int, limit: int | None) -> Tensor:
+        """For a plan that needs `size` bytes, it never grows past that plan's `workspace_limit`."""
         memory = self._memory
         if memory.numel() < size:
+            roomy = size + min(size // _HEADROOM, _MOST_HEADROOM_BYTES)
             self._memory = memory = new_workspace(0, self._device)  # first, to make room
-            self._memory = memory = new_workspace(size + size // _HEADROOM, self._device)
+            self._memory = memory = new_workspace(min(roomy, limit or roomy), self._device)
         return memory
 
 
