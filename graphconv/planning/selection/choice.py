@@ -19,6 +19,7 @@ from graphconv.planning.selection.estimates import Estimate, Offer, Task, estima
 from graphconv.planning.selection.moves import Move
 from graphconv.planning.selection.neighbourhood import Neighbourhood
 from graphconv.planning.selection.precedents import nearest_precedent
+from graphconv.planning.selection.ranking import cheapest_first, cost
 from graphconv.planning.selection.tuned import TunedChoice, VariantId, problem_key
 from graphconv.solvers import SOLVERS
 from graphconv.solvers.base import Variant
@@ -28,7 +29,6 @@ NOT_SAFE = "not known to be safe on the data"
 
 # From this size on, a problem that no solver takes is a matter of memory.
 _HUGE_BYTES = 32 << 30
-_GAIN_BY_SLICES = 0.9  # at most, as they stay in the cache
 
 
 class TooLargeError(LimitError):
@@ -94,6 +94,10 @@ class Request:
     def offers(self) -> tuple[Offer, ...]:
         return offers(self.task.problem, self.task.device)
 
+    @property
+    def allowed(self) -> list[Variant]:
+        return [offer.variant for offer in self.offers if offer.variant and self.objection(offer) is None]
+
     def objection(self, offer: Offer) -> str | None:
         """Why an offer cannot be taken, however fast it is."""
         objection = self._objection_whatever_the_engine(offer)
@@ -139,9 +143,7 @@ class Request:
         )
 
     def cost(self, option: Estimate) -> float:
-        """Seconds, behind any bytes over budget: a single byte outweighs every plausible time."""
-        excess = 0 if self.budget is None else max(option.workspace_bytes - self.budget, 0)
-        return excess + option.seconds
+        return cost(option, self.budget)
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,6 @@ def choose(conv: Convolution, request: Request) -> Choice:
     check_spelling(request.algorithm, f"{conv.kind} {conv.name!r}")
     if option := _carried_option(request):
         return Choice(conv, request, option, is_carried=True)
-    options = _options(replace(request, budget=None), request.constant_filter)
     problem = request.task.problem
     largest = max(tensor.nbytes for tensor in (problem.x, problem.w, problem.y))
     if largest >= _HUGE_BYTES and all(offer.variant is None for offer in request.offers):
@@ -183,23 +184,14 @@ def choose(conv: Convolution, request: Request) -> Choice:
             f"give a workspace_limit, so that it runs in tiles, or use a smaller batch or image "
             f"({_why_nothing_fits(request)})"
         )
-    if not options:
+    if (option := tuned_option(request) or _cheapest(request)) is None:
         raise InvalidValueError(f"{conv.kind} {conv.name!r}: {_why_nothing_fits(request)}")
-    return Choice(conv, request, tuned_option(request) or _cheapest(request, options))
+    return Choice(conv, request, option)
 
 
-def _cheapest(request: Request, unsliced: Sequence[Estimate]) -> Estimate:
-    """Slices make no variant much faster, so those that are too slow without them are not tried with them."""
-    best: Estimate | None = None
-    for option in sorted(unsliced, key=lambda each: each.seconds):
-        if best is not None and (
-            request.budget is None or option.seconds * _GAIN_BY_SLICES > request.cost(best)
-        ):
-            break
-        sliced = estimate(request.task, option.variant, option.keeps_filters, request.budget)
-        best = min(best or sliced, sliced, key=request.cost)
-    assert best is not None
-    return best
+@functools.lru_cache(maxsize=1024)
+def _cheapest(request: Request) -> Estimate | None:
+    return next(cheapest_first(request.task, request.allowed, request.constant_filter, request.budget), None)
 
 
 def tuned_option(request: Request) -> Estimate | None:
@@ -271,9 +263,7 @@ def _best_trade(choice: Choice, saving: float) -> tuple[float, Estimate] | None:
 @functools.lru_cache(maxsize=1024)
 def _options(request: Request, keeps_filters: bool) -> tuple[Estimate, ...]:
     return tuple(
-        estimate(request.task, offer.variant, keeps_filters, request.budget)
-        for offer in request.offers
-        if offer.variant is not None and request.objection(offer) is None
+        estimate(request.task, variant, keeps_filters, request.budget) for variant in request.allowed
     )
 
 

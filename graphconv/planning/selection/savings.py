@@ -43,6 +43,11 @@ class Surroundings:
             self._place_parts(neighbourhood.before)
         self._steps_before, self._steps_after = map(self._plain_steps, (self._before, neighbourhood.after))
 
+    @functools.cached_property
+    def seconds_beside(self) -> float:
+        """Of those steps, which is the most that taking them over can save."""
+        return sum(step.seconds(self._device) for step in (*self._steps_before, *self._steps_after))
+
     def context(self, operation: Operation) -> LoweringContext:
         return LoweringContext(operation.name, self.buffers, UniqueNames(), self._device)
 

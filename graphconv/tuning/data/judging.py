@@ -8,8 +8,9 @@ from graphconv.core import algorithms
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import ROUNDING_ERROR
 from graphconv.planning.selection.choice import Choice, Request
-from graphconv.planning.selection.estimates import Estimate, estimate
+from graphconv.planning.selection.estimates import Estimate
 from graphconv.planning.selection.moves import Move
+from graphconv.planning.selection.ranking import cheapest_first
 from graphconv.solvers.base import Variant
 from graphconv.tuning.data.measuring import Yardstick, measure
 from graphconv.tuning.data.samples import Sample
@@ -77,21 +78,20 @@ def _safer_variants(choice: Choice) -> list[Variant]:
 
 def _ladder(choice: Choice, request: Request) -> list[Estimate]:
     rounding = ROUNDING_ERROR[request.task.problem.result.dtype]
-    options = (
-        estimate(request.task, offer.variant, request.constant_filter, request.budget)
-        for offer in request.offers
-        if offer.variant is not None and request.objection(offer) is None
-    )
-    ladder, added, kinds = [], _added_error(choice.error, rounding), set()
-    for option in sorted(options, key=request.cost):
-        variant = option.variant
-        own = _added_error(variant.error, rounding)
+    ladder, added, kinds = [], _added_error(choice.error, rounding), set[object]()
+
+    def is_safer(variant: Variant) -> bool:
         # Variants that round no operand sum in different orders, which no prediction tells apart.
         is_new_order = not variant.rounds_operands and variant.family not in kinds
-        if variant.name != choice.variant and (own < _WORTH_A_TRIAL * added or is_new_order):
-            ladder.append(option)
-            added = min(added, own)
-            kinds.add(variant.family)
+        is_closer = _added_error(variant.error, rounding) < _WORTH_A_TRIAL * added
+        return variant.name != choice.variant and (is_closer or is_new_order)
+
+    for option in cheapest_first(
+        request.task, request.allowed, request.constant_filter, request.budget, is_safer
+    ):
+        ladder.append(option)
+        added = min(added, _added_error(option.variant.error, rounding))
+        kinds.add(option.variant.family)
     return ladder
 
 
