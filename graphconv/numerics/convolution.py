@@ -1,7 +1,8 @@
 """Direct convolution in float64, in three directions: the oracle for every algorithm."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,39 @@ from graphconv.core.problems import ConvProblem, Direction
 
 Float64 = NDArray[np.float64]
 _Index = tuple[Any, ...]
+_Product = Callable[[Float64, Float64], Float64]
+
+_MOST_PRODUCTS_ON_ONE_THREAD = 1 << 18  # OpenBLAS's threshold
 
 
-def conv_forward(problem: ConvProblem, x: NDArray[Any], w: NDArray[Any]) -> Float64:
+def product_on_one_thread(left: Float64, right: Float64) -> Float64:
+    """For small matrices. On a busy host, a BLAS's threads take far longer to meet than to multiply them."""
+    rows, inner, columns = *left.shape[-2:], right.shape[-1]
+    step = max(_MOST_PRODUCTS_ON_ONE_THREAD // max(rows * min(inner, columns), 1), 1)
+    parts = [slice(start, start + step) for start in range(0, max(inner, columns, 1), step)]
+    if columns >= inner:
+        return np.concatenate([left @ right[..., part] for part in parts], axis=-1)
+    total: Float64 = functools.reduce(np.add, (left[..., part] @ right[..., part, :] for part in parts))
+    return total
+
+
+def conv_forward(
+    problem: ConvProblem, x: NDArray[Any], w: NDArray[Any], product: _Product = np.matmul
+) -> Float64:
     padded, filters = _padded(problem, x), _grouped_filters(problem, w)
     y = _grouped(problem, np.zeros(problem.y.shape))
     for tap, window in _taps(problem):
-        y += (filters[tap] @ _flatten_space(padded[window])).reshape(y.shape)
+        y += product(filters[tap], _flatten_space(padded[window])).reshape(y.shape)
     return y.reshape(problem.y.shape)
 
 
-def conv_backward_data(problem: ConvProblem, dy: NDArray[Any], w: NDArray[Any]) -> Float64:
+def conv_backward_data(
+    problem: ConvProblem, dy: NDArray[Any], w: NDArray[Any], product: _Product = np.matmul
+) -> Float64:
     gradient, filters = _flatten_space(_grouped(problem, dy)), _grouped_filters(problem, w)
     padded = _padded(problem, np.zeros(problem.x.shape))
     for tap, window in _taps(problem):
-        padded[window] += (filters[tap].mT @ gradient).reshape(padded[window].shape)
+        padded[window] += product(filters[tap].mT, gradient).reshape(padded[window].shape)
     inside = (
         slice(before, before + size)
         for (before, _), size in zip(problem.padding, problem.x.shape[2:], strict=True)
@@ -35,24 +54,28 @@ def conv_backward_data(problem: ConvProblem, dy: NDArray[Any], w: NDArray[Any]) 
     return padded[unpadded].reshape(problem.x.shape)
 
 
-def conv_backward_weights(problem: ConvProblem, x: NDArray[Any], dy: NDArray[Any]) -> Float64:
+def conv_backward_weights(
+    problem: ConvProblem, x: NDArray[Any], dy: NDArray[Any], product: _Product = np.matmul
+) -> Float64:
     padded, gradient = _padded(problem, x), _flatten_space(_grouped(problem, dy))
     dw = _grouped_filters(problem, np.zeros(problem.w.shape))
     for tap, window in _taps(problem):
-        dw[tap] = (gradient @ _flatten_space(padded[window]).mT).sum(axis=0)
+        dw[tap] = product(gradient, _flatten_space(padded[window]).mT).sum(axis=0)
     return np.moveaxis(dw, (-3, -2, -1), (0, 1, 2)).reshape(problem.w.shape)
 
 
-_DIRECTIONS = {
+_DIRECTIONS: dict[Direction, Callable[..., Float64]] = {
     Direction.FORWARD: conv_forward,
     Direction.BACKWARD_DATA: conv_backward_data,
     Direction.BACKWARD_WEIGHTS: conv_backward_weights,
 }
 
 
-def sums(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Float64:
+def sums(
+    problem: ConvProblem, first: NDArray[Any], second: NDArray[Any], product: _Product = np.matmul
+) -> Float64:
     """The problem's own direction, from its two sources, whatever the result's type."""
-    return _DIRECTIONS[problem.direction](problem, first, second)
+    return _DIRECTIONS[problem.direction](problem, first, second, product)
 
 
 def convolve(problem: ConvProblem, first: NDArray[Any], second: NDArray[Any]) -> Float64:

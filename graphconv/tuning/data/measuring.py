@@ -29,7 +29,9 @@ class Yardstick:
     def __init__(self, sample: Sample) -> None:
         self.sample, problem = sample, sample.problem
         with np.errstate(all="ignore"):  # users' data may hold anything
-            self._exact = convolution.sums(problem, sample.first, sample.second)
+            self._exact = convolution.sums(
+                problem, sample.first, sample.second, convolution.product_on_one_thread
+            )
             self._stored = self._exact.astype(problem.result.dtype.numpy)
         # A value that is not finite spoils its neighbours too, and is no fault of a variant's.
         axes = tuple(range(1, self._exact.ndim))
