@@ -1,11 +1,13 @@
 """A process for each model and way. They compile side by side, and are then timed one at a time."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import multiprocessing
 import sys
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import Any
@@ -33,13 +35,31 @@ def parser(description: str | None, models: Collection[str]) -> argparse.Argumen
 
 
 def run(measure: Callable[..., Any], options: argparse.Namespace) -> tuple[dict[tuple[str, str], Any], bool]:
-    """The results by model and way, and whether all are there.
-
-    `measure` takes a model, a way, the options, a lock on the device, and a barrier to wait at once compiled.
-    """
-    context = multiprocessing.get_context("spawn")
+    """The results by model and way, and whether all are there."""
     jobs = [(name, way) for name in dict.fromkeys(options.models) for way in dict.fromkeys(options.ways)]
     results: dict[tuple[str, str], Any] = {}
+    for job, result in as_they_end(measure, jobs, options):
+        results[job] = result
+        if options.json:
+            options.json.write_text(json.dumps(list(map(dataclasses.asdict, results.values())), indent=1))
+    return {job: results[job] for job in jobs if job in results}, len(results) == len(jobs)
+
+
+@contextlib.contextmanager
+def compiling(all_compiled: Any) -> Iterator[None]:
+    """It ends when every job's has, or when `--patience` runs out."""
+    try:
+        yield
+    finally:
+        with contextlib.suppress(threading.BrokenBarrierError):
+            all_compiled.wait()
+
+
+def as_they_end(
+    measure: Callable[..., Any], jobs: Sequence[tuple[str, str]], options: argparse.Namespace
+) -> Iterator[tuple[tuple[str, str], Any]]:
+    """`measure` takes a model, a way, the options, a lock on the device, and the barrier for `compiling`."""
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         turn, all_compiled = manager.Lock(), manager.Barrier(len(jobs))
         futures = {pool.submit(measure, *job, options, turn, all_compiled): job for job in jobs}
@@ -50,9 +70,6 @@ def run(measure: Callable[..., Any], options: argparse.Namespace) -> tuple[dict[
             all_compiled.abort()
         for future in as_completed(futures):
             try:
-                results[futures[future]] = future.result()
+                yield futures[future], future.result()
             except Exception:  # the other models' figures are still good
                 sys.excepthook(*sys.exc_info())
-            if options.json:
-                options.json.write_text(json.dumps(list(map(dataclasses.asdict, results.values())), indent=1))
-    return {job: results[job] for job in jobs if job in results}, len(results) == len(jobs)

@@ -8,12 +8,10 @@ the wall clock. Errors are against float32, and ours is wrong beyond twice eager
 """
 
 import argparse
-import contextlib
 import dataclasses
 import math
 import statistics
 import sys
-import threading
 import time
 from typing import Any
 
@@ -51,7 +49,7 @@ def measure(name: str, way: str, options: argparse.Namespace, turn: Any, all_com
     torch._inductor.config.freezing = not is_ours  # Dynamo reads it too, so it cannot be an option
     # PyTorch 2.11 traces Wan's decoder block by block, and past its limit would run the later ones eagerly.
     torch._dynamo.config.recompile_limit = 64
-    try:
+    with side_by_side.compiling(all_compiled):
         with torch.device(options.device):
             workload = WORKLOADS[name](options.small)
         workload.model.eval()
@@ -66,9 +64,6 @@ def measure(name: str, way: str, options: argparse.Namespace, turn: Any, all_com
         with torch.no_grad():
             result.first_call_seconds, _ = _lap(workload)
         torch.cuda.empty_cache()
-    finally:
-        with contextlib.suppress(threading.BrokenBarrierError):
-            all_compiled.wait()
     with turn, torch.no_grad():
         result.seconds, result.host_seconds = _median_lap(workload, options.rounds)
         if exact is None:
