@@ -17,7 +17,15 @@ from graphconv.nodes import cost
 
 if TYPE_CHECKING:
     from graphconv.nodes.cpu.code.records import Call
-    from graphconv.nodes.fusion import Ends, FusedExpression, NewBuffer, Prologue, SecondResult, Statistic
+    from graphconv.nodes.fusion import (
+        Border,
+        Ends,
+        FusedExpression,
+        NewBuffer,
+        Prologue,
+        SecondResult,
+        Statistic,
+    )
     from graphconv.nodes.launch.launches import Launch
 
 ALIGNMENT = 256
@@ -155,6 +163,10 @@ class Node(ABC):
         """If a reader could work its result out while loading: the source, the way, and the result."""
         return None
 
+    def as_padding(self) -> "tuple[Buffer, Border, Buffer] | None":
+        """If all it does is to put a border around a tensor: that, the border, and the result."""
+        return None
+
     def as_copy(self) -> tuple[Buffer, Buffer] | None:
         """If all it does is to copy a tensor to another of its shape and type: the two."""
         return None
@@ -193,6 +205,10 @@ class Node(ABC):
     ) -> "Node | str":
         """Work `operand` out from `source` while loading it."""
         return "takes no prologue"
+
+    def with_border(self, operand: Buffer, source: Buffer, border: "Border") -> "Node | str":
+        """Read `operand` from `source`, which lacks its border."""
+        return "reads no border"
 
     def with_ends(self, operand: Buffer, ends: "Ends") -> "Node | str":
         """Read the first and the last planes of `operand` from other tensors."""

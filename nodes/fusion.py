@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from graphconv.core.dtypes import DType
+from graphconv.core.problems import Padding
 from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.ir.axis_maps import PadMode
 from graphconv.ir.expressions import IDENTITY, Expression, symbols
 from graphconv.nodes.base import Buffer, Memory, present
 
@@ -102,6 +104,25 @@ class Prologue:
         return Prologue(self.fused.then(later.fused), later.factors or self.factors)
 
 
+@dataclass(frozen=True)
+class Border:
+    """Padding of the spatial axes that repeats the tensor's own elements."""
+
+    amounts: Padding = ()
+    mode: PadMode = PadMode.CONSTANT
+
+    def __bool__(self) -> bool:
+        return bool(self.amounts)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("pad",) if self else ()
+
+    def widths(self, rank: int) -> Shape:
+        """Of both sides together."""
+        return tuple(map(sum, self.amounts)) or (0,) * rank
+
+
 class SecondResult(NamedTuple):
     """An expression of a node's result as it is stored, and where that goes."""
 
@@ -125,6 +146,8 @@ class Ends(NamedTuple):
 
     def parts(self, whole: Buffer) -> list[Buffer]:
         """Those that hold the tensor's planes, in order."""
+        if not any(self):
+            return [whole]
         front, back = self.planes
         inner = None if self.cover(whole) else planes_of(whole, front, whole.spec.shape[2] - front - back)
         return list(filter(None, (self.front, inner, self.back)))

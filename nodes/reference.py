@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from graphconv.core.dtypes import DType
 from graphconv.core.tensors import TensorSpec
+from graphconv.ir.axis_maps import Shift
 from graphconv.nodes.base import Buffer, Memory
 from graphconv.numerics.convolution import Float64
 from graphconv.numerics.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
 if TYPE_CHECKING:
+    from graphconv.nodes.fusion import Border
     from graphconv.nodes.launch.result_writer import ResultWriter
 
 
@@ -51,6 +53,14 @@ def per_channel(values: NDArray[Any], rank: int) -> NDArray[Any]:
 def zero_padded(values: Float64, shape: Sequence[int]) -> Float64:
     """Each axis filled up at its end."""
     return np.pad(values, [(0, size - own) for size, own in zip(shape, values.shape, strict=True)])
+
+
+def with_border(values: Float64, border: Border) -> Float64:
+    """Around the last axes."""
+    for axis, (before, after) in enumerate(border.amounts, start=-len(border.amounts)):
+        size = values.shape[axis]
+        values = values.take(Shift(size, before + size + after, before, border.mode).indices, axis)
+    return values
 
 
 def take_or_zero(values: Float64, indices: NDArray[Any], axis: int) -> Float64:

@@ -16,18 +16,21 @@ inline float square_root(float x) {
   return result;
 }
 
-// The divisor is at least 1, so it needs none of the care that a division takes of subnormals.
+// The divisor is at least 1, so neither step needs the care that is usually taken of subnormals.
 inline float sigmoid(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + __expf(-x)));
+  constexpr float LOG2_E = 1.442695041f;
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-LOG2_E * x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
   return result;
 }
 
 // Within 1e-7, in half of erff's instructions. The polynomial is a minimax fit to the tail's logarithm, and falls for
 // ever, so the tail ends at zero.
 inline float normal_cdf(float x) {
-  constexpr float TERMS[] = {-2.33494372e-06f, 3.37377506e-05f, -0.000161293512f, -0.000191704343f, 0.00712686621f,
-                             -0.0525336139f,   -0.459198281f,   -1.15110604f,     -1.0f};
+  constexpr float TERMS[] = {-2.33494372e-06f, 3.37377506e-05f, -0.000161293512f,
+                             -0.000191704343f, 0.00712686621f,  -0.0525336139f,
+                             -0.459198281f,    -1.15110604f,    -1.0f};
   float exponent = TERMS[0], tail;
 #pragma unroll
   for (int term = 1; term < 9; ++term) exponent = fmaf(exponent, fabsf(x), TERMS[term]);

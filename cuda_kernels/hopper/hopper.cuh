@@ -36,6 +36,12 @@ struct alignas(64) TensorMap {
                  : "memory");
   }
 
+  void copy(unsigned target, Barrier landed, int term, int column, int row, int plane, int sample) const {
+    asm volatile(TENSOR_COPY("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::TENSOR_COPY_OPERANDS, "r"(term),
+                 "r"(column), "r"(row), "r"(plane), "r"(sample)
+                 : "memory");
+  }
+
   // From a map of five axes whose box spans the middle three, into the same place in every block of the cluster.
   void copy_to_cluster(unsigned target, Barrier landed, int term, int outer) const {
     if constexpr (CLUSTER == 1)
@@ -71,14 +77,18 @@ struct alignas(64) TensorMap {
 };
 
 // How wgmma finds lines in shared memory: their address, the steps between panels and groups of 8, and the swizzle.
-inline int64 lines_at(unsigned address) {
+// A group may start at any line, as both the copy engine and wgmma take the swizzle from the address.
+inline int64 lines_at(unsigned address, unsigned group_lines = 8) {
   constexpr unsigned long long SWIZZLE = LINE_BYTES == 128 ? 1 : LINE_BYTES == 64 ? 2 : 3;
-  return (address & 0x3ffff) >> 4 | (TERMS_APART ? PANEL_BYTES >> 4 : 1ull) << 16 | (8ull * LINE_BYTES >> 4) << 32 |
-         SWIZZLE << 62;
+  return (address & 0x3ffff) >> 4 | (TERMS_APART ? PANEL_BYTES >> 4 : 1ull) << 16 |
+         int64(group_lines * LINE_BYTES >> 4) << 32 | SWIZZLE << 62;
 }
 
 // A thread's share of 64 rows and BLOCK_COLUMNS columns: for each 8 columns, two of its row, and two 8 rows below.
 using Sums = float[BLOCK_COLUMNS / 2];
+
+// The copy engine and wgmma reach shared memory by the async proxy, which no barrier orders after plain stores.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -88,10 +98,10 @@ template <int PENDING> inline void wait_for_products() {
 }
 
 // Waits for all products, and keeps the compiler from reading their sums any earlier.
-template <int COUNT> inline void wait_for_sums(Sums (&sums)[COUNT]) {
+template <int COUNT, int LENGTH> inline void wait_for_sums(float (&sums)[COUNT][LENGTH]) {
   wait_for_products<0>();
 #pragma unroll
-  for (Sums& tile : sums)
+  for (auto& tile : sums)
 #pragma unroll
     for (float& sum : tile) asm volatile("" : "+f"(sum)::"memory");
 }

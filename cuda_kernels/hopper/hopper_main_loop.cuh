@@ -67,8 +67,7 @@ inline void sum_whole_tile(Stages& stages, int stage_count, unsigned own_rows, S
   stages.release();
 }
 
-// Each tap reads the lines `line_step` on from those of the last. It may start at any line, as both the copy engine and
-// wgmma take the swizzle from the address.
+// Each tap reads the lines `line_step` on from those of the last.
 inline void sum_halo_tile(Stages& stages, int stage_count, int taps, int first_line, int line_step,
                           Sums (&totals)[ROW_TILES]) {
 #pragma unroll 1

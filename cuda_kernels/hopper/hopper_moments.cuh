@@ -62,7 +62,7 @@ class WarpMoments {
   }
 
  private:
-  static constexpr int HELD = BLOCK_COLUMNS / WARP;  // columns of a lane
+  static constexpr int HELD = ceil_div(BLOCK_COLUMNS, WARP);  // columns of a lane
 
   static int column(int held) {
     const int index = 8 * held + lane_index() / 4;
@@ -103,6 +103,7 @@ class WarpMoments {
 #pragma unroll
         for (int index = 0; index < 8; ++index) {
           const int column = 8 * held + index;
+          if (column >= BLOCK_COLUMNS / 4) continue;
           auto pack = results[row / 2].packs[row % 2][column / VEC_SIZE];
 #pragma unroll
           for (auto& word : pack.words) word = counts[row] ? word : 0;

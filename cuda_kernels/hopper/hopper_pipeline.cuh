@@ -7,7 +7,6 @@
 #include "common/indexing.cuh"
 
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 constexpr int COLUMN_BYTES = BLOCK_COLUMNS * LINE_BYTES, COPIED_COLUMN_BYTES = COPIED_COLUMNS * LINE_BYTES;
 static_assert(COLUMN_BYTES / CLUSTER % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
 
@@ -28,17 +27,19 @@ struct Slot {
   Barrier landed;
 };
 
-// Each thread keeps its own place in the ring. A slot is free when the consumers of all its SHARERS have released it.
-template <int SLOTS, int SLOT_BYTES, int SHARERS> class Ring {
+// Each thread keeps its own place in the ring. A slot is free when the READERS of all its SHARERS have released it.
+// With PREPARERS, that many warps work on a slot after it has landed, and the readers wait for them.
+template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS, int PREPARERS = 0> class Ring {
  public:
-  static constexpr int BYTES = SLOTS * SLOT_BYTES, BARRIER_BYTES = 2 * SLOTS * Barrier::BYTES;
+  static constexpr int BYTES = SLOTS * SLOT_BYTES, BARRIER_BYTES = (PREPARERS ? 3 : 2) * SLOTS * Barrier::BYTES;
 
   Ring(unsigned data, unsigned barriers) : data_(data), barriers_(barriers) {}
 
   void initialise() const {
     for (int slot = 0; slot < SLOTS; ++slot) {
       full(slot).initialise(1);
-      empty(slot).initialise(SHARERS * CONSUMERS * WARPGROUP / WARP);
+      empty(slot).initialise(SHARERS * READERS * WARPGROUP / WARP);
+      if constexpr (PREPARERS > 0) prepared(slot).initialise(PREPARERS);
     }
     publish_barriers();
   }
@@ -51,9 +52,19 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS> class Ring {
     return {advance(), landed};
   }
 
+  // For a preparing warp: work(address) on the next slot to land.
+  template <class Work> void prepare(Work work) {
+    full(next_).wait(parity_);
+    const Barrier done = prepared(next_);
+    work(advance());
+    fence_async_proxy();  // the copy engine will overwrite it
+    __syncwarp();
+    done.arrive_if<false>(lane_index() == 0, 0);
+  }
+
   // For a consumer: the address of the next full slot.
   unsigned take() {
-    full(next_).wait(parity_);
+    (PREPARERS ? prepared(next_) : full(next_)).wait(parity_);
     return advance();
   }
 
@@ -66,6 +77,7 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS> class Ring {
  private:
   Barrier full(int slot) const { return {barriers_ + slot * Barrier::BYTES}; }
   Barrier empty(int slot) const { return full(SLOTS + slot); }
+  Barrier prepared(int slot) const { return full(2 * SLOTS + slot); }
 
   unsigned advance() {
     const unsigned address = data_ + next_ * SLOT_BYTES;
@@ -93,8 +105,7 @@ template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
 
 // `produce(is_elected)` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
 template <class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
-  // The copy engine and wgmma reach shared memory by the async proxy, which no barrier orders after plain stores.
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  fence_async_proxy();
   synchronise_cluster<true>();  // the barriers are ready in every block
   await_previous_kernel();
   const int warpgroup = warpgroup_index();

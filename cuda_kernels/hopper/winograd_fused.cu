@@ -8,7 +8,11 @@
 //
 // Four products do the work of six. With two PASSES, M1 and M2 are finished first, and become the start of y0 and y1,
 // to which M0 and M3 are then added. That needs no more registers than a direct sum, and so allows twice the columns.
+//
+// A prologue is the work of the producer's three other warps, on each patch between its landing and its use.
+#include "common/borders.cuh"
 #include "hopper/hopper_moments.cuh"
+#include "hopper/hopper_prologue.cuh"
 #include "common/tensor_cores.cuh"
 
 // x is seen as one tall image of all its samples' and planes' rows. So is the grid of tiles, which is cut into
@@ -16,11 +20,13 @@
 struct Arguments {
   TensorMap x, front, back, u;  // the first and the last planes of x may lie in tensors of their own
   Destination destination;
+  Prologue prologue;
   unsigned char* overflows;  // for each block of tiles, and each quad of threads
   Divider column_blocks, groups, width_blocks, segment_blocks, block_width, tile_rows, planes, interleaved_segments;
-  int x_size[2], y_size[2], padding[3];    // (D, H) of x, (H, W) of y, and (D, H, W)
+  Divider patch_width;
+  int x_size[3], y_size[2], padding[3];    // (D, H, W), (H, W) of y, and (D, H, W)
   int taps[2], dilation[2], tap_pitch[2];  // (D, W)
-  int block_height, patch_width, patch_bytes, segment_rows, segments;
+  int block_height, patch_lines, segment_rows, segments;
   int front_planes, back_planes;
   int group_terms, columns, padded_columns;
   unsigned tiles;
@@ -32,7 +38,8 @@ constexpr int position_at(int pass, int index) {
   return order < 2 ? order + 1 : order == 2 ? 0 : 3;
 }
 
-using Patches = Ring<PATCHES, PATCH_BYTES, 1>;
+constexpr int PREPARERS = HAS_PROLOGUE ? WARPGROUP / WARP - 1 : 0;
+using Patches = Ring<PATCHES, PATCH_BYTES, 1, CONSUMERS, PREPARERS>;
 using Filters = Ring<STAGES, POSITIONS * COLUMN_BYTES, CLUSTER>;
 
 // Lanes whose row is padding read zeros, at the place in the swizzle that keeps them on their own banks.
@@ -89,15 +96,16 @@ struct Tile {
   }
 };
 
-// Where a block's patch begins for one tap along the depth. With HAS_ENDS, a block keeps to one plane.
+// Where a block's patch begins for one tap along the depth. With ends or a border there, a block keeps to one plane.
 struct PatchSource {
   const TensorMap* map;
   int row;
 
   PatchSource(const Arguments& args, const TileRow& first, int d)
       : map(&args.x), row(first.x_row(args) + d * args.dilation[0] * args.x_size[1]) {
+    const int plane = first.plane - args.padding[0] + d * args.dilation[0], sample = first.sample;
+    row += (beyond_border(0, plane, args.x_size[0]) - plane) * args.x_size[1];
     if constexpr (HAS_ENDS) {
-      const int plane = first.plane - args.padding[0] + d * args.dilation[0], sample = first.sample;
       if (plane < args.front_planes)
         map = &args.front, row -= sample * (args.x_size[0] - args.front_planes) * args.x_size[1];
       else if (plane >= args.x_size[0] - args.back_planes)
@@ -114,7 +122,7 @@ inline void copy_block(const Arguments& args, const Block& block, Rings& rings) 
     for (int d = 0; d < args.taps[0]; ++d)
 #pragma unroll 1
       for (int term = 0; term < args.group_terms; term += STAGE_TERMS) {
-        const Slot patch = rings.patches.fill(args.patch_bytes);
+        const Slot patch = rings.patches.fill(args.patch_lines * LINE_BYTES);
         const PatchSource source(args, first, d);
         source.map->copy(patch.address, patch.landed, block.group * args.group_terms + term,
                          block.left - args.padding[2], source.row);
@@ -133,6 +141,32 @@ inline void copy_block(const Arguments& args, const Block& block, Rings& rings) 
       }
 }
 
+// Rows outside the image are never read, so only columns need telling apart. Operands that vary by sample keep a block
+// to one plane.
+inline void prepare_block(const Arguments& args, const Block& block, Rings& rings) {
+  constexpr int WORKERS = WARPGROUP - WARP, BATCH = PROLOGUE_BATCH;
+  const PatchShare<WORKERS> share{threadIdx.x % WARPGROUP - WARP};
+  const unsigned sample = TileRow(args, block.first_row).sample;
+  const int first_channel = block.group * args.group_terms, left = block.left - args.padding[2];
+  const auto holds_x = [&](int turn) {
+    unsigned line = share.line(turn);
+    const bool exists = line < args.patch_lines;
+    return exists & unsigned(left + args.patch_width.take(line)) < args.x_size[2];
+  };
+#pragma unroll 1
+  for (int sweep = 0; sweep < PASSES * args.taps[0]; ++sweep)
+#pragma unroll 1
+    for (int term = 0; term < args.group_terms; term += STAGE_TERMS) {
+      const PatchPrologue<WORKERS> prologue(args.prologue, share, sample, first_channel + term,
+                                            first_channel + args.group_terms);
+      rings.patches.prepare([&](unsigned patch) {
+#pragma unroll 1
+        for (int turn = 0; turn * share.TURN_LINES < args.patch_lines; turn += BATCH)
+          prologue.apply<BATCH>(patch, turn, holds_x);
+      });
+    }
+}
+
 // The tile whose lines this lane points ldmatrix at.
 class Reader {
  public:
@@ -140,25 +174,29 @@ class Reader {
     const Tile tile(args, block, 64 * consumer + threadIdx.x % WARPGROUP / WARP * 16 + lane_index() % 16);
     const TileRow row(args, block.first_row + tile.row);
     const int patch_row = row.x_row(args) - TileRow(args, block.first_row).x_row(args);
-    offset_ = (patch_row * args.patch_width + tile.column) * LINE_BYTES + lane_index() / 16 * 16;
+    offset_ = (patch_row * args.patch_width.divisor + tile.column) * LINE_BYTES + lane_index() / 16 * 16;
     plane_ = row.plane - args.padding[0];
     top_ = row.top - args.padding[1];
+    left_ = block.left + tile.column - args.padding[2];
   }
 
   // Of d0..d3 at one tap, for the first 16 terms.
   void find_lines(const Arguments& args, unsigned patch, int d, int w, unsigned (&lines)[4]) const {
-    const bool has_plane = unsigned(plane_ + d * args.dilation[0]) < args.x_size[0];
+    const bool has_plane = has_border(0) | unsigned(plane_ + d * args.dilation[0]) < args.x_size[0];
+    const int column = beyond_border(2, left_ + w * args.dilation[1], args.x_size[2]) - left_;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const unsigned offset = swizzled(offset_ + (row * args.patch_width + w * args.dilation[1]) * LINE_BYTES);
-      const bool inside = has_plane & unsigned(top_ + row) < args.x_size[1];
+      // Only a last row that serves no result can fall before the patch.
+      const int down = beyond_border(1, top_ + row, args.x_size[1]) - top_;
+      const unsigned offset = swizzled(offset_ + (down * args.patch_width.divisor + column) * LINE_BYTES);
+      const bool inside = has_plane & down >= 0 & unsigned(top_ + down) < args.x_size[1];
       lines[row] = inside ? patch + offset : shared_start() + ZEROS + offset % SWIZZLE_PERIOD;
     }
   }
 
  private:
   unsigned offset_;
-  int plane_, top_;
+  int plane_, top_, left_;
 };
 
 using Fragment = unsigned[4];
@@ -337,6 +375,8 @@ HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {
         run_rounds([&](bool) {
           if (is_elected)
             for_each_tile(args.tiles, [&](unsigned index) { copy_block(args, Block(args, index), rings); });
+          if (HAS_PROLOGUE && threadIdx.x % WARPGROUP >= WARP)
+            for_each_tile(args.tiles, [&](unsigned index) { prepare_block(args, Block(args, index), rings); });
         });
       },
       [&](int consumer) {

@@ -1,5 +1,6 @@
 // From moments to the scale and the shift that normalise each channel. A block takes one group of one sample.
 #include "common/early_start.cuh"
+#include "common/indexing.cuh"
 #include "common/pack.cuh"
 
 struct Arguments {
@@ -12,20 +13,33 @@ struct Arguments {
   float *scales, *shifts;
   int64 first, groups, group_channels, parts, points, part_points, offset_strides[2];
   double eps;
+  Divider group_entries;  // of one part
 };
 
-// Every thread gets the same bits. Blocks are whole warps.
-inline double block_sum(double value) {
-  __shared__ double warp_sums[THREAD_LIMIT / WARP];
+// The kernel's time is that of its trips to memory, so this many entries of a thread travel together.
+constexpr int LOADS_IN_FLIGHT = 8;
+
+// Sums of distances from one of the means, which in 64 bits leave the variance its precision.
+struct Distances {
+  double sum = 0.0, squares = 0.0;
+
+  void sum_over_warp() {
 #pragma unroll
-  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-  __syncthreads();  // an earlier sum may still be being read
-  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = value;
-  __syncthreads();
-  double sum = 0.0;
-  for (int warp = 0; warp < blockDim.x / WARP; ++warp) sum += warp_sums[warp];
-  return sum;
-}
+    for (int lanes = WARP / 2; lanes > 0; lanes /= 2)
+      sum += __shfl_xor_sync(WHOLE_WARP, sum, lanes), squares += __shfl_xor_sync(WHOLE_WARP, squares, lanes);
+  }
+
+  // Every thread gets the same bits. Blocks are whole warps.
+  void sum_over_block() {
+    __shared__ double warp_sums[THREAD_LIMIT / WARP][2];
+    const int lane = threadIdx.x % WARP;
+    sum_over_warp();
+    if (lane == 0) warp_sums[threadIdx.x / WARP][0] = sum, warp_sums[threadIdx.x / WARP][1] = squares;
+    __syncthreads();
+    *this = lane < blockDim.x / WARP ? Distances{warp_sums[lane][0], warp_sums[lane][1]} : Distances{};
+    sum_over_warp();
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) norm_coefficients(const __grid_constant__ Arguments args) {
   await_previous_kernel();
@@ -36,22 +50,36 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) norm_coefficients(con
                       : 0;
   };
 
-  // Sums of distances from one of the means, which in 64 bits leave the variance its precision.
   const int64 first_row = sample * args.parts * channels;
   const double pivot = load_value(args.means + first_row + first_channel) + offset_of(first_channel);
-  double sum = 0.0, squares = 0.0;
-#pragma unroll 4
-  for (int64 entry = threadIdx.x; entry < args.parts * args.group_channels; entry += blockDim.x) {
-    const int64 part = entry / args.group_channels, channel = first_channel + entry - part * args.group_channels;
-    const int64 at = first_row + part * channels + channel;
-    const double count = HAS_COUNTS ? args.counts[COUNTS_BY_CHANNEL ? at : sample * args.parts + part]
-                                    : double(min(args.part_points, args.points - part * args.part_points));
-    const double distance = load_value(args.means + at) + offset_of(channel) - pivot;
-    sum += count * distance;
-    squares += count * (load_value(args.variances + at) + distance * distance);
+  const unsigned entries = args.parts * args.group_channels;
+  Distances totals;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; first < entries; first += LOADS_IN_FLIGHT * blockDim.x) {
+    float means[LOADS_IN_FLIGHT], variances[LOADS_IN_FLIGHT], offsets[LOADS_IN_FLIGHT];
+    Either<HAS_COUNTS, float, int64> counts[LOADS_IN_FLIGHT];
+#pragma unroll
+    for (int load = 0; load < LOADS_IN_FLIGHT; ++load) {
+      unsigned part = min(first + load * blockDim.x, entries - 1);
+      const int64 channel = first_channel + args.group_entries.take(part), at = first_row + part * channels + channel;
+      means[load] = load_value(args.means + at), variances[load] = load_value(args.variances + at);
+      offsets[load] = offset_of(channel);
+      if constexpr (HAS_COUNTS)
+        counts[load] = args.counts[COUNTS_BY_CHANNEL ? at : sample * args.parts + part];
+      else
+        counts[load] = min(args.part_points, args.points - part * args.part_points);
+    }
+#pragma unroll
+    for (int load = 0; load < LOADS_IN_FLIGHT; ++load) {
+      if (first + load * blockDim.x >= entries) continue;
+      const double distance = double(means[load]) + offsets[load] - pivot;
+      totals.sum += counts[load] * distance;
+      totals.squares += counts[load] * (variances[load] + distance * distance);
+    }
   }
-  const double count = args.points * args.group_channels, distance = block_sum(sum) / count;
-  const double inverse_deviation = rsqrt(block_sum(squares) / count - distance * distance + args.eps);
+  totals.sum_over_block();
+  const double share = 1.0 / (args.points * args.group_channels), distance = totals.sum * share;
+  const double inverse_deviation = rsqrt(totals.squares * share - distance * distance + args.eps);
 
   for (int64 channel = first_channel + threadIdx.x; channel < first_channel + args.group_channels;
        channel += blockDim.x) {

@@ -2,17 +2,33 @@
 #include "common/early_start.cuh"
 #include "common/peak.cuh"
 
+// A sample may lie in several tensors, as a dense run in each.
+struct Run {
+  const Source* data;
+  int64 sample_stride, first_pack;
+};
+
 struct Arguments {
-  const Source* x;
+  Run runs[3];
   float* peaks;
-  int64 sample_stride, sample_packs, part_packs;
+  int64 sample_packs, part_packs;
   int first_part, parts;
 };
+
+inline const Source* address_of(const Arguments& args, unsigned sample, int64 pack) {
+  const Source* address = nullptr;
+#pragma unroll
+  for (int index = 0; index < RUNS; ++index) {
+    const Run& run = args.runs[index];
+    if (index == 0 || pack >= run.first_pack)
+      address = run.data + sample * run.sample_stride + (pack - run.first_pack) * VEC_SIZE;
+  }
+  return address;
+}
 
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) range_scan(const __grid_constant__ Arguments args) {
   await_previous_kernel();
   const unsigned part = args.first_part + blockIdx.x;
-  const Source* sample = args.x + part / args.parts * args.sample_stride;
   const int64 start = part % args.parts * args.part_packs, end = min(start + args.part_packs, args.sample_packs);
 
   float peak = 0.0f;
@@ -21,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) range_scan(const __gr
 #pragma unroll
     for (int load = 0; load < LOADS_IN_FLIGHT; ++load) {
       const int64 index = first + load * blockDim.x;
-      if (index < end) packs[load] = Pack<Source, VEC_SIZE>::load(sample + index * VEC_SIZE);
+      if (index < end) packs[load] = Pack<Source, VEC_SIZE>::load(address_of(args, part / args.parts, index));
     }
     peak = fmaxf(peak, finite_peak(packs));
   }

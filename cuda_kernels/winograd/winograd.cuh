@@ -134,16 +134,7 @@ template <int D, int H, int W> class Window {
     return inside(0, index(position, 0)) & inside(1, index(position, 1)) & inside(2, index(position, 2));
   }
 
-  int64 offset(int position, const TensorStrides& strides) const { return offset(position, strides, {0, 0, 0}); }
-
-  // In a tensor that is to be upsampled by 2^doublings along each axis.
-  int64 offset(int position, const TensorStrides& strides, const int (&doublings)[3]) const {
-    int64 sum = sample * strides.outer;
-#pragma unroll
-    for (int axis = FIRST_AXIS; axis < 3; ++axis)
-      sum += (coordinate(axis, index(position, axis)) >> doublings[axis]) * strides.space[axis];
-    return sum;
-  }
+  int64 offset(int position, const TensorStrides& strides) const { return point(position).offset(strides); }
 
   // Transposing kernels order a block's elements as (row of the window, tile, column): neighbouring
   // tiles' columns are neighbours in a channels-first tensor, so a warp's accesses coalesce.

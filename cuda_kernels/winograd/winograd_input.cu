@@ -3,6 +3,7 @@
 // A row of the block takes one tile with all its channels, VEC_SIZE to a thread. So it finds the tile's
 // scale from values already in registers, and range scaling needs no pass of its own over x,
 // unless several windows must share a scale.
+#include "common/borders.cuh"
 #include "common/early_start.cuh"
 #include "winograd/winograd_input.cuh"
 
@@ -22,18 +23,38 @@ inline void apply_prologue(const Prologue& prologue, const InputWindow& window, 
   }
 }
 
+constexpr bool IS_MAPPED = UPSAMPLES || HAS_ENDS || has_border(0) || has_border(1) || has_border(2);
+
+// Of the first channel at a point of the tensor that the tiles cover.
+inline const Source* address_of(const Arguments& args, Point point) {
+#pragma unroll
+  for (int axis = FIRST_AXIS; axis < 3; ++axis) {
+    if (has_border(axis))
+      point.at[axis] = beyond_border(axis, point.at[axis] - args.border_before[axis], args.inner_size[axis]);
+    if (UPSAMPLES) point.at[axis] >>= args.doublings[axis];
+  }
+  const Source* first = args.x;
+  TensorStrides strides = args.x_strides;
+  const int first_back = args.inner_size[0] - args.back.planes;
+  if (HAS_ENDS && point.at[0] < args.front.planes)
+    first = args.front.data, strides.outer = args.front.sample_stride;
+  else if (HAS_ENDS && point.at[0] >= first_back)
+    first = args.back.data, strides.outer = args.back.sample_stride, point.at[0] -= first_back;
+  return first + point.offset(strides);
+}
+
 inline void load_tile(const Arguments& args, const InputWindow& window, int column, InputTile& tile) {
   const int channel = args.layout.channel_of(column);
-  const Source* first = args.x + channel * args.x_strides.channel;
-  if constexpr (UPSAMPLES) {
+  const int64 offset = channel * args.x_strides.channel;
+  if constexpr (IS_MAPPED) {
 #pragma unroll
     for (int position = 0; position < SOURCE; ++position) {
       tile[position] = {};
       if (window.holds(position) & channel >= 0)
-        tile[position] = Pack<Source, VEC_SIZE>::load(first + window.offset(position, args.x_strides, args.doublings));
+        tile[position] = Pack<Source, VEC_SIZE>::load(address_of(args, window.point(position)) + offset);
     }
   } else {
-    load_window(window, first, args.x_strides, channel >= 0, tile);
+    load_window(window, args.x + offset, args.x_strides, channel >= 0, tile);
   }
   if constexpr (HAS_PROLOGUE)
     if (channel >= 0) apply_prologue(args.prologue, window, channel, tile);

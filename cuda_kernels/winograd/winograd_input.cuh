@@ -7,13 +7,21 @@
 // What is done to x as it is loaded. Its operands are the same throughout a sample's channel. Padding stays zero.
 using Prologue = Fused<PrologueExpression>;
 
+// The first or the last planes of x, where they lie in a tensor of their own.
+struct End {
+  const Source* data;
+  int64 sample_stride, planes;
+};
+
 struct Arguments {
   const Source* x;
   Operand* v;
   int* tile_exponents;
   const float* sample_peaks;
   Prologue prologue;
-  int doublings[3];  // x is upsampled by these powers of two
+  int doublings[3];                     // x is upsampled by these powers of two
+  int border_before[3], inner_size[3];  // and then lies within its border
+  End front, back;
   TensorStrides x_strides;
   DomainLayout layout;
   TileGrid grid;

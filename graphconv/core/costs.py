@@ -54,6 +54,7 @@ class HopperCosts(NamedTuple):
     fused_load_cycles: float
     fused_conflict_cycles: float
     fused_copy_factor: float
+    fused_prologue_cycles: float
 
 
 class HopperKernelCosts(NamedTuple):
@@ -65,6 +66,18 @@ class HopperKernelCosts(NamedTuple):
     idleness: float
 
 
+class ResidentCosts(NamedTuple):
+    column_cycles: float
+    row_columns: float
+    patch_cycles_per_byte: float
+    plane_cycles: float
+    stage_cycles: float
+    store_cycles_per_byte: float
+    prologue_cycles_per_byte: float
+    start_cycles: float
+    filter_cycles_per_byte: float
+
+
 class GpuCosts(NamedTuple):
     streaming: StreamingCosts
     winograd: GpuWinogradCosts
@@ -74,6 +87,7 @@ class GpuCosts(NamedTuple):
     hopper: HopperCosts
     hopper_gemm: HopperKernelCosts
     hopper_fused: HopperKernelCosts
+    hopper_resident: ResidentCosts
 
 
 class ThreadCosts(NamedTuple):

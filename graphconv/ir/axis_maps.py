@@ -183,7 +183,9 @@ class Shift(AxisMap):
         """What cropping leaves, which is what circular padding repeats."""
         return range(max(-self.before, 0), min(self.outputs - self.before, self.size))
 
-    def taps(self) -> Taps:
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """They lie outside the axis where the padding is constant."""
         indices, last = np.arange(self.outputs) - self.before, self.size - 1
         if self.mode is PadMode.REFLECT:
             indices = last - abs(last - abs(indices))
@@ -191,4 +193,7 @@ class Shift(AxisMap):
             indices = np.clip(indices, 0, last)
         elif self.mode is PadMode.CIRCULAR:
             indices = (indices - self.kept.start) % len(self.kept) + self.kept.start
-        return Taps.single(indices, self.size)
+        return indices
+
+    def taps(self) -> Taps:
+        return Taps.single(self.indices, self.size)

@@ -18,6 +18,7 @@ from graphconv.nodes.hopper.config import not_hopper
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.implicit_gemm.hopper import hopper_variants
+from graphconv.solvers.implicit_gemm.resident import resident_variants
 from graphconv.solvers.retelling import Retold
 
 _STEP_TERMS = 16  # of one product on the tensor cores
@@ -79,7 +80,9 @@ class PackedTaps(Solver):
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return "fp16_wgmma", "fp16_halo", "bf16_wgmma", "bf16_halo"
+        return tuple(
+            f"{form}_{kernel}" for form in ("fp16", "bf16") for kernel in ("wgmma", "halo", "resident")
+        )
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if refusal := unsupported_device(device) or not_hopper(device):
@@ -104,4 +107,6 @@ class PackedTaps(Solver):
         )
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        return (PackedTapsVariant(each, problem) for each in hopper_variants(as_packed(problem), device))
+        packed = as_packed(problem)
+        inner = (*hopper_variants(packed, device), *resident_variants(packed, device))
+        return (PackedTapsVariant(each, problem) for each in inner)

@@ -21,6 +21,7 @@ _FAMILIES = (
     (["winograd_fused"], ["", "merged"], ["fp16", "bf16"]),
     (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
     (["implicit_gemm", "subpixel_implicit_gemm"], ["fp16", "bf16"], ["halo"]),
+    (["implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["resident"]),
     (["implicit_gemm"], ["int8_mma", "tf32_wgmma"]),
     (["implicit_gemm"], ["im2col", "col2im"], ["", "short"]),
     (["direct"], ["fp32", "int32"], ["", "repacked", "sliding"]),

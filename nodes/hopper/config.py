@@ -9,6 +9,7 @@ from graphconv.core.sizes import round_up
 HOPPER = (9, 0)
 WARPGROUP = 128
 SHARED_BYTES = 227 << 10
+SWIZZLE_PERIOD = 1 << 10
 # A line is one row's or column's terms in a stage.
 LINE_BYTES = (128, 64, 32)
 MOST_STAGE_TERMS = 64
@@ -17,7 +18,9 @@ BLOCK_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
 # Barriers, and the fused kernel's zeros.
 _SPARE_BYTES = 2 << 10
 # By the consumer warpgroups of a block, which share its registers.
-_MOST_SUMS_PER_THREAD = {2: 192, 3: 96}
+_MOST_SUMS_PER_THREAD = {2: 192, 3: 96, 4: 48}
+# Those of a thread of the producer, and of a consumer.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 # With more, the fused kernel's operands no longer fit in the registers beside its sums.
 _MOST_FUSED_COLUMNS = 160
 # One is being multiplied, one is not yet released, and one at least must be on its way.
@@ -54,6 +57,10 @@ class Tile:
     @property
     def consumers(self) -> int:
         return 2
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return _REGISTERS[self.consumers]
 
     def blocks(self, tiles: int, processors: int) -> int:
         """For that many tiles of whole clusters."""
@@ -134,3 +141,27 @@ class FusedTile(Tile):
         # The kernel alternates between two sets of operands, 16 terms at a time.
         fits = self.block_columns <= _MOST_FUSED_COLUMNS and self.line_bytes >= 64
         return fits and self._is_valid(self.stages, 2 * self.TILES * self.block_columns)
+
+
+@dataclass(frozen=True)
+class ResidentTile(Tile):
+    """For cuda_kernels/hopper/hopper_resident.cu. Each consumer has a tile to itself."""
+
+    block_height: int  # 1 for a piece of a row; else the tile is 8 points wide
+    block_rows: int
+    warpgroups: int
+
+    @property
+    def consumers(self) -> int:
+        return self.warpgroups
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.block_height, self.block_rows // self.block_height
+
+    @property
+    def row_tiles(self) -> int:
+        return self.block_rows // 64
+
+    def holds_sums(self, product_columns: int) -> bool:
+        return self.block_rows * product_columns <= _MOST_SUMS_PER_THREAD[self.consumers] * WARPGROUP

@@ -35,8 +35,7 @@ class HopperConvolution(ImplicitGemmNode):
 
     @property
     @abstractmethod
-    def tiles(self) -> int:
-        """Of whole clusters."""
+    def blocks(self) -> int: ...
 
     @property
     def destination(self) -> Destination:
@@ -89,7 +88,7 @@ class HopperConvolution(ImplicitGemmNode):
             return "gathers only the moments of a 16-bit result"
         if not is_same_tensor(self.writer.result, result):
             return "gathers moments only of its whole result"
-        parts = self.tile.blocks(self.tiles, self.processors) * self.tile.consumers * WARPGROUP // WARP
+        parts = self.blocks * self.tile.consumers * WARPGROUP // WARP
         shape = (y.shape[0], parts, y.shape[1])
         if y.size < FEWEST_POINTS_PER_PART * shape[0] * parts * shape[2]:
             return "gathers moments only where each sample is large"

@@ -16,11 +16,13 @@ from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_t
 
 if TYPE_CHECKING:
     from graphconv.nodes.base import Node
+    from graphconv.nodes.fusion import FusedExpression
     from graphconv.nodes.hopper.gemm import StackShape
     from graphconv.nodes.hopper.launch import Destination
+    from graphconv.nodes.hopper.resident_grid import ResidentGrid
 
 _PRODUCTS_PER_CYCLE = 2048
-_SECTOR_BYTES = 32
+_SECTOR_BYTES = _STEP_BYTES = 32
 
 
 def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device) -> float:
@@ -49,7 +51,12 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
 
 
 def fused_seconds(
-    problem: ConvProblem, grid: FusedGrid, tile: FusedTile, result_bytes: float, device: Device
+    problem: ConvProblem,
+    grid: FusedGrid,
+    tile: FusedTile,
+    result_bytes: float,
+    device: Device,
+    prologue: int = 0,
 ) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_fused
     planes, _, width = upright(problem.filter_shape, 1)
@@ -69,7 +76,42 @@ def fused_seconds(
         * costs.fused_copy_factor
     )
     cycles = stages * max(products * kernel.product + loads + kernel.stage_cycles, copies) + store
+    if prologue:
+        values = stages / width * grid.patch_lines * tile.stage_terms
+        cycles = overlapped(cycles, values * prologue * costs.fused_prologue_cycles)
     return _seconds(kernel, cluster_tiles(problem, grid, tile), cycles, tile, device)
+
+
+def resident_seconds(grid: ResidentGrid, result_bytes: float, device: Device, prologue: int = 0) -> float:
+    costs, tile = device.gpu_costs.hopper_resident, grid.tile
+    steps = grid.plane_stages * tile.line_bytes // _STEP_BYTES
+    count = math.prod(grid.taps[1:]) * steps * tile.row_tiles * (2 * grid.halves - 1)
+    patch_bytes = math.prod(grid.patch) * grid.plane_stages * grid.halves * tile.line_bytes
+    columns = grid.product_columns
+    # The tensor cores and shared memory serve the consumers in turn.
+    shared = max(
+        count * columns * costs.column_cycles,
+        count * (costs.row_columns + columns / 2) * costs.column_cycles
+        + patch_bytes * costs.patch_cycles_per_byte,
+    )
+    own = (
+        costs.plane_cycles
+        + grid.plane_stages * costs.stage_cycles
+        + tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
+        + patch_bytes * prologue * costs.prologue_cycles_per_byte
+    )
+    strips = ceil_div(grid.strips * grid.column_blocks, grid.blocks)
+    consumers = min(tile.consumers, strips)
+    turn = overlapped(consumers * shared, shared + own)
+    rounds = (strips / consumers + ceil_div(strips, consumers)) / 2
+    planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes) + grid.taps[0] - 1
+    start = costs.start_cycles + grid.filter_bytes * costs.filter_cycles_per_byte
+    return _cycle_seconds(device) * (rounds * planes * turn + start)
+
+
+def prologue_steps(prologue: FusedExpression) -> int:
+    """A measure of its work for each value, with the conversions to and from float32."""
+    return len(prologue.expression.functions) + 1 if prologue else 0
 
 
 def stored_bytes(destination: Destination, device: Device) -> float:
@@ -93,4 +135,8 @@ def _seconds(kernel: HopperKernelCosts, tiles: int, tile_cycles: float, tile: Ti
         + kernel.start_cycles
         + (tile.cluster - 1) * kernel.cluster_start_cycles
     )
-    return cycles * 2 * _PRODUCTS_PER_CYCLE * device.processors / device.fp16_flops
+    return cycles * _cycle_seconds(device)
+
+
+def _cycle_seconds(device: Device) -> float:
+    return 2 * _PRODUCTS_PER_CYCLE * device.processors / device.fp16_flops

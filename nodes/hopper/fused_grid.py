@@ -47,7 +47,7 @@ class FusedGrid:
     patch_height: int
 
     @classmethod
-    def of(cls, problem: ConvProblem, width: int) -> "FusedGrid | None":
+    def of(cls, problem: ConvProblem, width: int, *, by_planes: bool = False) -> "FusedGrid | None":
         """None if no patch holds even one row of such a block."""
         (x_planes, x_rows, _), (planes, rows, columns) = (
             upright(t.shape[2:], 1) for t in (problem.x, problem.y)
@@ -57,7 +57,7 @@ class FusedGrid:
         all_rows = problem.x.shape[0] * planes * tile_rows
         plane_bytes = 2 * problem.x.shape[1] * math.prod(problem.x.shape[3:])
         is_deep = upright(problem.filter_shape, 1)[0] > 1 and plane_bytes >= LARGE_PLANE_BYTES
-        if 0 <= jump <= _LONGEST_JUMP and not is_deep:
+        if 0 <= jump <= _LONGEST_JUMP and not (is_deep or by_planes):
             segment_rows, skipped = all_rows if planes == x_planes else planes * tile_rows, max(jump - 2, 0)
         else:
             segment_rows, skipped = tile_rows, 0

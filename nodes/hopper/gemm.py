@@ -224,4 +224,5 @@ class GemmStack:
             arguments.dilation = three_axes((-step for step in gather.dilation), 1)
         constants = {**main_loop_constants(tile, shape.form, gather), "PHASED": phases is not None}
         maps = {"left": left, "right": right}
-        return hopper_launch("hopper_gemm", constants, arguments, maps, self.destination, tile, processors)
+        blocks = tile.blocks(arguments.tiles, processors)
+        return hopper_launch("hopper_gemm", constants, arguments, maps, self.destination, tile, blocks)

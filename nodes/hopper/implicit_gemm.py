@@ -64,8 +64,8 @@ class HopperImplicitGemm(HopperConvolution):
         return GemmStack(shape, left, self.right.packed, gather, self.destination, phases=phases_of(problem))
 
     @property
-    def tiles(self) -> int:
-        return self.stack.shape.tiles(self.tile)
+    def blocks(self) -> int:
+        return self.tile.blocks(self.stack.shape.tiles(self.tile), self.processors)
 
     def seconds(self, units: int, device: Device) -> float:
         stored = cost.stored_bytes(self.destination, device)

@@ -151,12 +151,15 @@ def hopper_launch(
     maps: Mapping[str, TensorMap],
     destination: Destination,
     tile: Tile,
-    processors: int,
+    blocks: int,
+    declarations: str = "",
     **pointers: Buffer,
 ) -> KernelLaunch:
-    """`arguments.tiles` counts the tiles of whole clusters."""
+    """`constants` may give other registers than the tile's, and wider products."""
     dtype = next(iter(maps.values())).buffer.spec.dtype
     constants = {
+        "PRODUCER_REGISTERS": tile.registers[0],
+        "CONSUMER_REGISTERS": tile.registers[1],
         **constants,
         **destination.constants,
         "Operand": dtype,
@@ -167,15 +170,17 @@ def hopper_launch(
         "CLUSTER": tile.cluster,
         "SHARED_BYTES": SHARED_BYTES,
     }
-    wgmma = declare_wgmma(tile.block_columns, dtype, terms_apart=destination.terms_apart)
+    wgmma = declare_wgmma(
+        constants.get("PRODUCT_COLUMNS", tile.block_columns), dtype, terms_apart=destination.terms_apart
+    )
     launch = kernel_launch(
         name,
         constants,
         arguments,
         {f"destination.{field}": buffer for field, buffer in destination.pointers.items()} | pointers,
-        blocks=tile.blocks(arguments.tiles, processors),
+        blocks=blocks,
         block=((tile.consumers + 1) * WARPGROUP, 1),
-        declarations="\n".join([wgmma, *destination.declarations]),
+        declarations="\n".join([wgmma, *destination.declarations, declarations]),
         shared_bytes=SHARED_BYTES,
     )
     return replace(launch, tensor_maps=maps)

@@ -12,7 +12,7 @@ from graphconv.core.phases import group_channels
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
-from graphconv.nodes.base import Buffer, Memory, Span
+from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.reference import sums_of_halves, unpacked, unscaled, unswapped
 from graphconv.nodes.hopper.fused_grid import TILE_INPUTS, TILE_OUTPUTS, upright
@@ -23,6 +23,7 @@ from graphconv.nodes.reference import (
     rounded,
     store,
     take_or_zero,
+    with_border,
     write_result,
 )
 from graphconv.numerics import convolution
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.batched_gemm import HopperBatchedGemm
     from graphconv.nodes.hopper.convolution import HopperConvolution
     from graphconv.nodes.hopper.implicit_gemm import HopperImplicitGemm
+    from graphconv.nodes.hopper.patches import PatchConvolution
+    from graphconv.nodes.hopper.resident import ResidentGemm
     from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
     from graphconv.nodes.hopper.winograd_fused import FusedWinograd
 
@@ -78,8 +81,8 @@ def weight_gradient(node: HopperWeightGradient, memory: Memory, span: Span) -> N
 
 def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:
     """F(2, 3) along H. Along D and W, each of the four positions is a direct convolution."""
-    problem, across = node.problem, _across_rows(node.problem)
-    (x,) = np.concatenate([_planes_of(node, memory, part) for part in node.ends.parts(node.left.packed)], 3)
+    problem, (x,) = _input_of(node, memory)
+    across = _across_rows(problem)
     x = x.reshape(*x.shape[:2], *upright(x.shape[2:], 1))
     above = upright((before for before, _ in problem.padding), 0)[1]
     tops = TILE_OUTPUTS * np.arange(across.y.shape[3]) - above
@@ -99,9 +102,36 @@ def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:
     _write_results(node, memory, rows.reshape(problem.y.shape))
 
 
-def _planes_of(node: FusedWinograd, memory: Memory, part: Buffer) -> Float64:
-    groups, channels = node.problem.groups, node.problem.group_in_channels
-    return unpacked(memory, Operand(part), groups, channels, split=False, has_map=True)
+def resident_gemm(node: ResidentGemm, memory: Memory, span: Span) -> None:
+    problem, x = _input_of(node, memory)
+    w = unpacked(memory, node.right, 1, problem.group_in_channels, split=node.split_operands)
+    _write_results(node, memory, sums_of_halves(problem, x, w))
+
+
+def _input_of(node: PatchConvolution, memory: Memory) -> tuple[ConvProblem, Float64]:
+    """The halves of x after the prologue and with the border, and the problem that takes those."""
+    problem, border = node.problem, node.border
+    parts = (
+        unpacked(
+            memory,
+            Operand(part),
+            problem.groups,
+            problem.group_in_channels,
+            split=node.split_operands,
+            has_map=True,
+        )
+        for part in node.ends.parts(node.left.packed)
+    )
+    x = np.concatenate(list(parts), 3)
+    if node.prologue:
+        x = rounded(node.prologue.evaluate(memory, x[0]), node.left.packed.spec.dtype)[None]
+    if not border:
+        return problem, x
+    x = with_border(x, border)
+    padding = tuple(
+        (0, 0) if any(pads) else own for pads, own in zip(border.amounts, problem.padding, strict=True)
+    )
+    return replace(problem, x=TensorSpec.dense(x.shape[1:], problem.x.dtype), padding=padding), x
 
 
 def _write_results(node: HopperConvolution, memory: Memory, sums: Float64) -> None:

@@ -116,5 +116,11 @@ class HopperWeightGradient(ImplicitGemmNode):
         }
         constants = main_loop_constants(tile, shape.form, gather)
         return hopper_launch(
-            "hopper_gemm_weights", constants, arguments, maps, destination, tile, self.processors
+            "hopper_gemm_weights",
+            constants,
+            arguments,
+            maps,
+            destination,
+            tile,
+            tile.blocks(arguments.tiles, self.processors),
         )

@@ -2,16 +2,19 @@
 
 import ctypes
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from graphconv.core.devices import Device
+from graphconv.core.dtypes import DType
+from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div
-from graphconv.core.tensors import POINTER_ALIGNMENT
-from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.fusion import Ends, is_same_view
+from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.nodes.base import Buffer, Memory, Node, Span
+from graphconv.nodes.fusion import Ends
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import FusedTile
-from graphconv.nodes.hopper.convolution import HopperConvolution
 from graphconv.nodes.hopper.fused_grid import (
     TAPS,
     TILE_INPUTS,
@@ -21,18 +24,26 @@ from graphconv.nodes.hopper.fused_grid import (
     tall_image,
     upright,
 )
-from graphconv.nodes.hopper.launch import DestinationArguments, columns_map, hopper_launch
+from graphconv.nodes.hopper.launch import DestinationArguments, columns_map
+from graphconv.nodes.hopper.patches import PatchConvolution
+from graphconv.nodes.launch.fused import FusedArguments
 from graphconv.nodes.launch.launches import Divider, Launch
 from graphconv.nodes.launch.tensor_maps import (
     EncodedMap,
-    TensorMap,
-    images_map,
-    images_strides,
     padded_to_map_alignment,
 )
 
 # A byte for each quad of a block's consumers.
-OVERFLOW_BYTES_PER_BLOCK = 64
+_OVERFLOW_BYTES_PER_BLOCK = 64
+# The producer's warps apply the prologue.
+_PROLOGUE_REGISTERS = {"PRODUCER_REGISTERS": 56, "CONSUMER_REGISTERS": 224}
+PROLOGUE_BATCH = 2
+_MOST_MORE_BLOCKS = 1.05
+
+
+def overflows_spec(problem: ConvProblem, grid: FusedGrid, tile: FusedTile) -> TensorSpec:
+    blocks = cluster_tiles(problem, grid, tile) * tile.cluster
+    return TensorSpec.dense((blocks * _OVERFLOW_BYTES_PER_BLOCK,), DType.UINT8)
 
 
 class _Arguments(ctypes.Structure):
@@ -43,6 +54,7 @@ class _Arguments(ctypes.Structure):
             ("back", EncodedMap),
             ("u", EncodedMap),
             ("destination", DestinationArguments),
+            ("prologue", FusedArguments),
             ("overflows", ctypes.c_void_p),
             ("column_blocks", Divider),
             ("groups", Divider),
@@ -52,15 +64,15 @@ class _Arguments(ctypes.Structure):
             ("tile_rows", Divider),
             ("planes", Divider),
             ("interleaved_segments", Divider),
-            ("x_size", ctypes.c_int32 * 2),
+            ("patch_width", Divider),
+            ("x_size", ctypes.c_int32 * 3),
             ("y_size", ctypes.c_int32 * 2),
             ("padding", ctypes.c_int32 * 3),
             ("taps", ctypes.c_int32 * 2),
             ("dilation", ctypes.c_int32 * 2),
             ("tap_pitch", ctypes.c_int32 * 2),
             ("block_height", ctypes.c_int32),
-            ("patch_width", ctypes.c_int32),
-            ("patch_bytes", ctypes.c_int32),
+            ("patch_lines", ctypes.c_int32),
             ("segment_rows", ctypes.c_int32),
             ("segments", ctypes.c_int32),
             ("front_planes", ctypes.c_int32),
@@ -74,7 +86,7 @@ class _Arguments(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FusedWinograd(HopperConvolution):
+class FusedWinograd(PatchConvolution):
     """`problem` is a forward convolution, `right` its U, and `scratch` the record of rows that overflowed."""
 
     kind = "fused_winograd"
@@ -82,35 +94,42 @@ class FusedWinograd(HopperConvolution):
     grid: FusedGrid
     tile: FusedTile
     scratch: Buffer
-    ends: Ends = field(default_factory=Ends)
 
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        x = self.left.packed
-        others = (each for each in super().reads if each is not x.storage or not self.ends.cover(x))
-        return (*others, *present(*self.ends))
+    def arranged(self, values: Sequence[int], fill: int) -> Shape:
+        return upright(values, fill)
+
+    def map_grid(self, x: TensorSpec) -> Shape:
+        return tall_image(x)
+
+    def fitted(self) -> Self | str:
+        by_sample = (
+            any(each.spec.strides[0] for each in self.prologue.operands) and self.problem.x.shape[0] > 1
+        )
+        by_planes = by_sample or upright(self.border.widths(self.problem.rank), 0)[0] > 0
+        grid = FusedGrid.of(self.problem, self.tile.block_width, by_planes=by_planes)
+        if grid is None or grid.blocks > _MOST_MORE_BLOCKS * self.grid.blocks + self.processors // 2:
+            return "would need more blocks, to keep each to one image"
+        scratch = replace(self.scratch, spec=overflows_spec(self.problem, grid, self.tile))
+        return replace(self, grid=grid, scratch=scratch)
 
     def with_ends(self, operand: Buffer, ends: Ends) -> Node | str:
-        if not is_same_view(operand, self.left.packed) or super().reads.count(operand.storage) > 1:
-            return "reads only its input in parts"
         if not self.grid.keeps_to_planes:
             return "reads its input in parts only where the planes are large"
-        for end in filter(None, ends):
-            if end.offset % POINTER_ALIGNMENT or not images_strides(end.spec, tall_image(end.spec)):
-                return "reads only parts that are channels-last and aligned"
-        return replace(self, ends=ends)
+        return super().with_ends(operand, ends)
 
     @property
     def flops(self) -> int:
         return self.problem.direct_flops * TILE_INPUTS // (TILE_OUTPUTS * TAPS)
 
     @property
-    def tiles(self) -> int:
-        return cluster_tiles(self.problem, self.grid, self.tile)
+    def blocks(self) -> int:
+        return self.tile.blocks(cluster_tiles(self.problem, self.grid, self.tile), self.processors)
 
     def seconds(self, units: int, device: Device) -> float:
         stored = cost.stored_bytes(self.destination, device)
-        on_chip = cost.fused_seconds(self.problem, self.grid, self.tile, stored, device)
+        on_chip = cost.fused_seconds(
+            self.problem, self.grid, self.tile, stored, device, cost.prologue_steps(self.prologue)
+        )
         return cost.with_traffic(self, units, on_chip, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:
@@ -125,7 +144,7 @@ class FusedWinograd(HopperConvolution):
         *matrices, padded_columns, row_length = self.right.packed.spec.shape
         group_terms = self.left.packed.spec.shape[1] // problem.groups
         maps = {
-            **self._x_maps(),
+            **self.x_maps((grid.patch_height, grid.patch_width, tile.stage_terms)),
             "u": columns_map(
                 self.right.packed,
                 math.prod(matrices) * padded_columns,
@@ -135,7 +154,8 @@ class FusedWinograd(HopperConvolution):
             ),
         }
         arguments = _Arguments(
-            destination=destination.arguments,
+            destination=self.destination_arguments,
+            prologue=self.prologue_arguments,
             column_blocks=Divider.of(ceil_div(destination.columns, tile.block_columns)),
             groups=Divider.of(problem.groups),
             width_blocks=Divider.of(grid.width_blocks),
@@ -144,15 +164,15 @@ class FusedWinograd(HopperConvolution):
             tile_rows=Divider.of(grid.tile_rows),
             planes=Divider.of(y_size[0]),
             interleaved_segments=Divider.of(y_size[0] if grid.keeps_to_planes else 1),
-            x_size=x_size[:2],
+            x_size=x_size,
             y_size=y_size[1:],
             padding=upright((before for before, _ in problem.padding), 0),
             taps=taps,
             dilation=dilation,
             tap_pitch=(group_terms, taps[0] * group_terms),
             block_height=grid.height,
-            patch_width=grid.patch_width,
-            patch_bytes=grid.patch_lines * tile.line_bytes,
+            patch_width=Divider.of(grid.patch_width),
+            patch_lines=grid.patch_lines,
             segment_rows=grid.segment_rows,
             segments=grid.segments,
             front_planes=self.ends.planes[0],
@@ -160,35 +180,14 @@ class FusedWinograd(HopperConvolution):
             group_terms=group_terms,
             columns=destination.columns,
             padded_columns=padded_columns,
-            tiles=self.tiles,
-        )
-        arguments.destination.strides.space = upright(self.writer.result.spec.strides[2:], 0)
-        arguments.destination.writer.epilogue = self.writer.launch.arguments(
-            lambda strides: upright(strides, 0)
+            tiles=cluster_tiles(problem, grid, tile),
         )
         constants = {
-            "RANK": 3,
-            "HAS_ENDS": any(self.ends),
             "PASSES": tile.passes,
             "STAGES": tile.stages,
             "PATCHES": tile.patches,
             "PATCH_BYTES": tile.patch_bytes,
+            "PROLOGUE_BATCH": PROLOGUE_BATCH,
+            **(_PROLOGUE_REGISTERS if self.prologue else {}),
         }
-        return hopper_launch(
-            "winograd_fused",
-            constants,
-            arguments,
-            maps,
-            destination,
-            tile,
-            self.processors,
-            overflows=self.scratch,
-        )
-
-    def _x_maps(self) -> dict[str, TensorMap]:
-        """A missing end gets the map of another part, since padding beyond it is still fetched."""
-        x, (front, back) = self.left.packed, self.ends
-        inner = (front or back or x) if self.ends.cover(x) else x
-        parts = {"x": inner, "front": front or inner, "back": back or inner} if front or back else {"x": x}
-        box = self.grid.patch_height, self.grid.patch_width, self.tile.stage_terms
-        return {name: images_map(part, tall_image(part.spec), box) for name, part in parts.items()}
+        return self.patch_launch("winograd_fused", constants, arguments, maps, overflows=self.scratch)

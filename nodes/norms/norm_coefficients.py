@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from graphconv.core.sizes import round_up
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.launch.launches import WARP, Constants, Launch, kernel_launch
+from graphconv.nodes.launch.launches import WARP, Constants, Divider, Launch, kernel_launch
 
 if TYPE_CHECKING:
     from graphconv.nodes.cpu.code.records import Call
 
-_THREAD_LIMIT = 512
+_THREAD_LIMIT = 1024
 
 
 class _Arguments(ctypes.Structure):
@@ -22,6 +22,7 @@ class _Arguments(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("parts", "points", "part_points")),
         ("offset_strides", ctypes.c_int64 * 2),
         ("eps", ctypes.c_double),
+        ("group_entries", Divider),
     )
 
 
@@ -88,6 +89,7 @@ class NormCoefficients(Node):
             **{f"HAS_{role.upper()}": buffer is not None for role, buffer in optional.items()},
             "HAS_COUNTS": self.counts is not None,
             "COUNTS_BY_CHANNEL": self.counts is not None and len(self.counts.spec.shape) == 3,
+            "RANK": 1,
             "THREAD_LIMIT": _THREAD_LIMIT,
         }
         arguments = _Arguments(
@@ -99,6 +101,7 @@ class NormCoefficients(Node):
             part_points=self.part_points,
             offset_strides=self.offset.spec.strides if self.offset else (0, 0),
             eps=self.eps,
+            group_entries=Divider.of(channels // self.groups),
         )
         moments = {"means": self.means, "variances": self.variances, "counts": self.counts}
         return kernel_launch(

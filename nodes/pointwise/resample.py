@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from graphconv.core.sizes import ceil_div
-from graphconv.ir.axis_maps import AxisMap, Shift, repeats_of
+from graphconv.ir.axis_maps import AxisMap, PadMode, Shift, repeats_of
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.fusion import Prologue
+from graphconv.nodes.fusion import Border, Prologue
 from graphconv.nodes.launch.launches import (
     INDEX_LIMIT,
     Constants,
@@ -101,6 +101,16 @@ class Resample(Node):
     def as_prologue(self) -> tuple[Buffer, Prologue, Buffer] | None:
         factors = repeats_of(self.axes)
         return None if factors is None else (self.x, Prologue(factors=factors), self.y)
+
+    def as_padding(self) -> tuple[Buffer, Border, Buffer] | None:
+        shifts = [axis for axis in self.axes if isinstance(axis, Shift) and axis.mode is not PadMode.CONSTANT]
+        amounts = tuple((axis.before, axis.outputs - axis.size - axis.before) for axis in shifts)
+        # The checks of the data look inside the border, so there must be a window's worth there.
+        if not shifts or any(
+            min(pads) < 0 or sum(pads) >= axis.size for pads, axis in zip(amounts, shifts, strict=True)
+        ):
+            return None
+        return self.x, Border(amounts, shifts[0].mode), self.y
 
     def cpu_call(self) -> "Call":
         from graphconv.nodes.cpu.kernels.resample import call

@@ -8,7 +8,8 @@ from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.fusion import Prologue, is_same_view
+from graphconv.nodes.fusion import Border, Ends, Prologue, is_same_view
+from graphconv.nodes.launch.borders import border_constants
 from graphconv.nodes.launch.fused import FUSED_CONSTANTS, FusedArguments, FusedLaunch
 from graphconv.nodes.launch.geometry import three_axes
 from graphconv.nodes.launch.launches import (
@@ -33,6 +34,14 @@ _BLOCK_THREADS = 128
 _MOST_TRANSPOSED_TILES = 8
 
 
+class _End(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("sample_stride", ctypes.c_int64), ("planes", ctypes.c_int64))
+
+    @classmethod
+    def of(cls, end: Buffer | None) -> "_End":
+        return cls(None, end.spec.strides[0], end.spec.shape[2]) if end else cls()
+
+
 class InputArguments(ctypes.Structure):
     _fields_ = (
         ("x", ctypes.c_void_p),
@@ -41,6 +50,10 @@ class InputArguments(ctypes.Structure):
         ("sample_peaks", ctypes.c_void_p),
         ("prologue", FusedArguments),
         ("doublings", ctypes.c_int32 * 3),
+        ("border_before", ctypes.c_int32 * 3),
+        ("inner_size", ctypes.c_int32 * 3),
+        ("front", _End),
+        ("back", _End),
         ("x_strides", TensorStrides),
         ("layout", DomainLayout),
         ("grid", TileGrid),
@@ -69,10 +82,12 @@ class WinogradInput(WinogradStage):
     role: str = "input"  # or "gradient", where x is dy
     chunk_rows: int = 0  # a GPU's V lies in chunks of this many tiles, and zeros fill up the last
     prologue: Prologue = field(default_factory=Prologue)
+    border: Border = field(default_factory=Border)  # the tiles cover it, and x lacks it
+    ends: Ends = field(default_factory=Ends)
 
     @property
     def absorbed(self) -> Sequence[str]:
-        return self.prologue.names
+        return (*self.prologue.names, *self.border.names)
 
     @property
     def columns(self) -> int:
@@ -90,7 +105,7 @@ class WinogradInput(WinogradStage):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.x, self.sample_peaks, *self.prologue.fused.reads)
+        return present(*self.ends.parts(self.x), self.sample_peaks, *self.prologue.fused.reads)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -157,8 +172,35 @@ class WinogradInput(WinogradStage):
             prologue=replace(whole, fused=fused),
         )
 
+    def with_border(self, operand: Buffer, source: Buffer, border: Border) -> Node | str:
+        if self.role != "input" or self.chunk_rows or self.border or self.prologue != Prologue():
+            return "reads a border only forward, and only one"
+        return self._cannot_read(operand, source) or replace(self, x=source, border=border)
+
+    def with_ends(self, operand: Buffer, ends: Ends) -> Node | str:
+        if self.border or self.prologue != Prologue():
+            return "reads its input in parts only as it is"
+        for end in filter(None, ends):
+            if refusal := self._cannot_read(operand, end):
+                return refusal
+            if end.spec.strides[3:] != self.x.spec.strides[3:] or (
+                end.spec.shape[2] > 1 and end.spec.strides[2] != self.x.spec.strides[2]
+            ):
+                return "reads only parts whose planes lie as the rest do"
+        return replace(self, ends=ends)
+
+    def _cannot_read(self, operand: Buffer, source: Buffer) -> str | None:
+        if not (is_same_view(operand, self.x) and self.x.spec.channels_last):
+            return "reads only a channels-last input in another way"
+        is_packed = channel_vec_size(self.vec_size, self.vec_size, source.spec) == self.vec_size
+        is_aligned = is_packed and source.offset % POINTER_ALIGNMENT == 0
+        if source.spec.dtype != operand.spec.dtype or not (is_aligned and source.spec.channels_last):
+            return "needs an aligned source of the same type, with its channels side by side"
+        return None
+
     def may_join(self, device: Device) -> bool:
-        is_plain = self.sample_peaks is None and self.prologue == Prologue() and not self.chunk_rows
+        reads_x = self.prologue == Prologue() and not self.border and not any(self.ends)
+        is_plain = self.sample_peaks is None and reads_x and not self.chunk_rows
         return is_plain and self.pieces == 1 and self.is_small_image(self.x, self.v, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:
@@ -170,6 +212,7 @@ class WinogradInput(WinogradStage):
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
         x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
+        widths = self.border.widths(len(self.tiling.axes))
         row_length, prologue = self.columns, FusedLaunch(self.prologue.fused)
         if self.transposes:
             words = 2 if positions <= 20 else 1
@@ -197,12 +240,20 @@ class WinogradInput(WinogradStage):
             **FUSED_CONSTANTS,
             "HAS_PROLOGUE": self.prologue.changes_values,
             "UPSAMPLES": bool(self.prologue.factors),
+            "HAS_ENDS": any(self.ends),
+            **border_constants(three_axes(widths, 0), self.border.mode),
             "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
         arguments = InputArguments(
             prologue=prologue.arguments(),
             doublings=three_axes((factor.bit_length() - 1 for factor in self.prologue.factors), 0),
+            border_before=three_axes((before for before, _ in self.border.amounts), 0),
+            inner_size=three_axes(
+                (axis.input_size - width for axis, width in zip(self.tiling.axes, widths, strict=True)), 1
+            ),
+            front=_End.of(self.ends.front),
+            back=_End.of(self.ends.back),
             x_strides=TensorStrides.of(x),
             layout=layout,
             grid=TileGrid.of(self.tiling, span, over_input=self.role == "input"),
@@ -217,7 +268,9 @@ class WinogradInput(WinogradStage):
             constants,
             arguments,
             {
-                "x": self.x,
+                "x": None if self.ends.cover(self.x) else self.x,
+                "front.data": self.ends.front,
+                "back.data": self.ends.back,
                 "v": self.v,
                 "tile_exponents": self.tile_exponents,
                 "sample_peaks": self.sample_peaks,

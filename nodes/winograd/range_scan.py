@@ -1,15 +1,16 @@
 """The range scan: each sample's largest finite magnitude, for transforms that cannot find their own scale."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
-from graphconv.nodes.fusion import Statistic
+from graphconv.nodes.fusion import Border, Ends, Statistic, is_same_view
 from graphconv.nodes.launch.launches import WARP, Launch, kernel_launch
 from graphconv.nodes.winograd import cost
 
@@ -20,11 +21,14 @@ _LOADS_IN_FLIGHT = 4
 MOST_PARTS = 128
 
 
+class _Run(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("sample_stride", ctypes.c_int64), ("first_pack", ctypes.c_int64))
+
+
 class _Arguments(ctypes.Structure):
     _fields_ = (
-        ("x", ctypes.c_void_p),
+        ("runs", _Run * 3),
         ("peaks", ctypes.c_void_p),
-        ("sample_stride", ctypes.c_int64),
         ("sample_packs", ctypes.c_int64),
         ("part_packs", ctypes.c_int64),
         ("first_part", ctypes.c_int32),
@@ -52,10 +56,29 @@ class RangeScan(Node):
 
     x: Buffer
     peaks: Buffer
+    ends: Ends = field(default_factory=Ends)
+
+    @property
+    def runs(self) -> list[Buffer]:
+        """The tensors that hold x, each as (N, elements)."""
+        return [
+            part.view((part.spec.shape[0], math.prod(part.spec.shape[1:])), (part.spec.strides[0], 1))
+            for part in self.ends.parts(self.x)
+        ]
+
+    @property
+    def vec_size(self) -> int:
+        itemsize = self.x.spec.dtype.itemsize
+        steps = (
+            step
+            for run in self.runs
+            for step in (run.spec.shape[1], run.spec.strides[0], run.offset // itemsize)
+        )
+        return math.gcd(POINTER_ALIGNMENT // itemsize, *steps)
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.x)
+        return present(*self.ends.parts(self.x))
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -77,8 +100,19 @@ class RangeScan(Node):
         return cost.plain_seconds(self, units, device)
 
     @property
-    def measures(self) -> tuple[Statistic, Buffer]:
-        return Statistic.PEAKS, self.x
+    def measures(self) -> tuple[Statistic, Buffer] | None:
+        return None if any(self.ends) else (Statistic.PEAKS, self.x)
+
+    def with_border(self, operand: Buffer, source: Buffer, border: Border) -> Node | str:
+        """A border repeats values, and so adds no peak."""
+        return self._cannot_scan(operand, [source]) or replace(self, x=source)
+
+    def with_ends(self, operand: Buffer, ends: Ends) -> Node | str:
+        return self._cannot_scan(operand, ends.parts(operand)) or replace(self, ends=ends)
+
+    def _cannot_scan(self, operand: Buffer, parts: Sequence[Buffer]) -> str | None:
+        are_dense = all(can_scan(part.spec) and part.spec.dtype == operand.spec.dtype for part in parts)
+        return None if are_dense and is_same_view(operand, self.x) else "scans only samples that are dense"
 
     def given_statistic(self, gathered: Sequence[Buffer], readers: Sequence[Node]) -> dict[Node, Node | None]:
         """The scan remains, and reads those few peaks instead of the tensor."""
@@ -96,13 +130,16 @@ class RangeScan(Node):
     run_cpu = run_reference
 
     def cuda_launch(self, span: Span) -> Launch:
-        x, parts = self.x.spec, self.peaks.spec.shape[1]
-        sample_size = math.prod(x.shape[1:])
-        vec_size = math.gcd(POINTER_ALIGNMENT // x.dtype.itemsize, sample_size, x.strides[0])
+        x, parts, runs, vec_size = self.x.spec, self.peaks.spec.shape[1], self.runs, self.vec_size
+        *firsts, sample_packs = itertools.accumulate(
+            (run.spec.shape[1] // vec_size for run in runs), initial=0
+        )
         arguments = _Arguments(
-            sample_stride=x.strides[0],
-            sample_packs=sample_size // vec_size,
-            part_packs=ceil_div(sample_size // vec_size, parts),
+            runs=tuple(
+                _Run(None, run.spec.strides[0], first) for run, first in zip(runs, firsts, strict=True)
+            ),
+            sample_packs=sample_packs,
+            part_packs=ceil_div(sample_packs, parts),
             first_part=span.start,
             parts=parts,
         )
@@ -112,11 +149,12 @@ class RangeScan(Node):
             {
                 "Source": x.dtype,
                 "VEC_SIZE": vec_size,
+                "RUNS": len(runs),
                 "LOADS_IN_FLIGHT": _LOADS_IN_FLIGHT,
                 "THREAD_LIMIT": _THREAD_LIMIT,
             },
             arguments,
-            {"x": self.x, "peaks": self.peaks},
+            {f"runs.{index}.data": run for index, run in enumerate(runs)} | {"peaks": self.peaks},
             blocks=span.length,
             block=(threads, 1),
         )

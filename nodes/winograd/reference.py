@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.core.sizes import ceil_div
-from graphconv.core.tensors import POINTER_ALIGNMENT, Shape
+from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.launch.launches import WARP
 from graphconv.nodes.reference import (
@@ -21,6 +21,7 @@ from graphconv.nodes.reference import (
     rounded,
     split_halves,
     store,
+    with_border,
     zero_padded,
 )
 from graphconv.nodes.winograd.output_transform import BLOCK_TILES
@@ -98,11 +99,9 @@ def _padded_filter_shape(tiling: Tiling) -> Shape:
 
 
 def range_scan(node: RangeScan, memory: Memory, span: Span) -> None:
-    x, (samples, parts) = node.x.spec, node.peaks.spec.shape
-    size = math.prod(x.shape[1:])
-    vec_size = math.gcd(POINTER_ALIGNMENT // x.dtype.itemsize, size, x.strides[0])
-    part_size = ceil_div(size // vec_size, parts) * vec_size
-    runs = load(memory, node.x.view((samples, size), (x.strides[0], 1)))
+    samples, parts = node.peaks.spec.shape
+    runs = np.concatenate([load(memory, run) for run in node.runs], axis=1)
+    part_size = ceil_div(runs.shape[1] // node.vec_size, parts) * node.vec_size
     peaks = finite_peak(zero_padded(runs, (samples, parts * part_size)).reshape(-1, part_size), 1)
     store(memory, as_dense(node.peaks, peaks.shape), peaks[span.units], span.units)
 
@@ -120,10 +119,11 @@ def input_transform(node: WinogradInput, memory: Memory, span: Span) -> None:
 
 
 def _apply_prologue(node: WinogradInput, memory: Memory) -> Float64:
-    x = rounded(node.prologue.fused.evaluate(memory, load(memory, node.x)), node.x.spec.dtype)
+    x = np.concatenate([load(memory, part) for part in node.ends.parts(node.x)], axis=2)
+    x = rounded(node.prologue.fused.evaluate(memory, x), node.x.spec.dtype)
     for axis, factor in enumerate(node.prologue.factors, start=2):
         x = x.repeat(factor, axis)
-    return x
+    return with_border(x, node.border)
 
 
 def _input_tiles(node: WinogradInput, x: Float64, span: Span) -> Float64:

@@ -11,6 +11,7 @@ from graphconv.nodes.base import Buffer, Step
 from graphconv.planning.lowering.context import LoweringContext
 from graphconv.planning.lowering.convolutions import Method, lower_convolution, tensors_of
 from graphconv.planning.lowering.operations import lower_operation
+from graphconv.planning.lowering.padded_sources import without_needless_borders
 from graphconv.planning.node_fusion import fuse_nodes
 from graphconv.planning.node_fusion.dataflow import Dataflow, Origin
 from graphconv.planning.structure import EarlierWork, with_buffers
@@ -28,6 +29,7 @@ class Lowered:
 
 
 def lower(program: Program, methods: Mapping[Operation, Method], device: Device) -> Lowered:
+    program = without_needless_borders(program, methods, device)
     buffers = _buffers(program)
     names = UniqueNames(value.name for value in buffers)
     known = constant_values(program)

@@ -10,6 +10,7 @@ from graphconv.planning.node_fusion.fusing import (
     fuse_second_results,
     gather_statistics,
     join_nodes,
+    read_borders_in_place,
     read_ends_in_place,
 )
 from graphconv.planning.node_fusion.sharing import share_preparations
@@ -18,6 +19,7 @@ from graphconv.planning.node_fusion.sharing import share_preparations
 PASSES = (
     share_preparations,
     fuse_epilogues,
+    read_borders_in_place,
     fuse_prologues,
     read_ends_in_place,
     join_nodes,

@@ -9,7 +9,7 @@ from graphconv.core.devices import Device
 from graphconv.core.names import UniqueNames
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Node, Step
-from graphconv.nodes.fusion import Ends, Prologue
+from graphconv.nodes.fusion import Border, Ends, Prologue
 from graphconv.planning.structure import with_buffers
 
 
@@ -20,6 +20,7 @@ class Origin(NamedTuple):
     prologue: Prologue = Prologue()  # which leads from the source to the tensor
     recomputed_by: Node | None = None  # a node that would write the source, which is otherwise not stored
     ends: Ends = Ends()  # of the source, which lacks them
+    border: Border = Border()  # which the tensor has around what the prologue gives
 
     @property
     def factors(self) -> Shape:
@@ -84,7 +85,10 @@ class Dataflow:
     def note_origin(self, tensor: Buffer, origin: Origin) -> None:
         """The tensor is no longer stored. One that follows from it now follows from its source."""
         later = self._following.pop(tensor.storage, tensor.storage)
-        self._origins[later] = origin._replace(prologue=origin.prologue.then(self.origin(later).prologue))
+        after = self.origin(later)
+        self._origins[later] = origin._replace(
+            prologue=origin.prologue.then(after.prologue), border=origin.border or after.border
+        )
         self._following[origin.source.storage] = later
 
     def new_buffer(self, node: Node, role: str, spec: TensorSpec) -> Buffer:

@@ -1,7 +1,7 @@
 """Asking each node whether it takes over its neighbour's work."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from graphconv.core.tensors import POINTER_ALIGNMENT
 from graphconv.nodes.base import Buffer, Node
@@ -16,6 +16,19 @@ def fuse_epilogues(flow: Dataflow) -> None:
         for source in node.reads if flow.is_alone(node) else ():
             if _fuse_epilogue(flow, node, source):
                 break
+
+
+def read_borders_in_place(flow: Dataflow) -> None:
+    """A tensor is not padded if its readers can find the border's elements within it."""
+    for node in flow.nodes():
+        if not flow.is_alone(node) or (padding := node.as_padding()) is None:
+            continue
+        source, border, padded = padding
+        if flow.is_output(padded) or not is_all_of_its_memory(padded) or source.storage is padded.storage:
+            continue
+        answers = {each: each.with_border(padded, source, border) for each in flow.readers(padded)}
+        if _all_take_over(flow, node, answers):
+            flow.note_origin(padded, Origin(source, border=border))
 
 
 def fuse_prologues(flow: Dataflow) -> None:
@@ -36,12 +49,7 @@ def read_ends_in_place(flow: Dataflow) -> None:
         ends = flow.origin(whole).ends.with_part(part, source)
         if ends is None or source.storage is whole or flow.is_output(whole):
             continue
-        answers = {reader: reader.with_ends(whole, ends) for reader in flow.readers(whole)}
-        willing = {old: new for old, new in answers.items() if not isinstance(new, str)}
-        if willing and len(willing) == len(answers):
-            flow.remove(node)
-            for old, new in willing.items():
-                flow.exchange(old, new)
+        if _all_take_over(flow, node, {each: each.with_ends(whole, ends) for each in flow.readers(whole)}):
             flow.note_origin(whole, Origin(whole, ends=ends))
 
 
@@ -90,6 +98,20 @@ def gather_statistics(flow: Dataflow) -> None:
                 break
             if writer is flow.producer(tensor):
                 _note_refusal(flow, node, writer, answer)
+
+
+def _all_take_over(flow: Dataflow, node: Node, answers: Mapping[Node, Node | str]) -> bool:
+    """The node goes if none of its readers refuses."""
+    willing = {old: new for old, new in answers.items() if not isinstance(new, str)}
+    for reader, answer in answers.items():
+        if isinstance(answer, str):
+            _note_refusal(flow, node, reader, answer)
+    if not willing or len(willing) < len(answers):
+        return False
+    flow.remove(node)
+    for old, new in willing.items():
+        flow.exchange(old, new)
+    return True
 
 
 def _hand_over(flow: Dataflow, measurer: Node, gathered: Sequence[Buffer]) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.nodes.fusion import Border
 
 _FILTERS = 32
 # A window's outputs along each axis, by the number of axes. Most tile sizes divide them.
@@ -78,6 +79,26 @@ class Excerpt(NamedTuple):
     problem: ConvProblem
     first: Picks
     second: Picks
+
+
+def inside_border(problem: ConvProblem, border: Border) -> ConvProblem:
+    """On the first operand without its border. Zeros stand in only as far as one window needs them."""
+    if not border:
+        return problem
+    space, padding, outputs = [], [], []
+    for axis, width in enumerate(border.widths(problem.rank)):
+        size, (before, after) = problem.x.shape[2 + axis] - width, problem.padding[axis]
+        spare = before + size + after - (problem.filter_shape[axis] - 1) * problem.dilation[axis] - 1
+        space.append(size)
+        padding.append((before, after + max(-spare, 0)))
+        outputs.append(max(spare, 0) // problem.stride[axis] + 1)
+    shapes = {
+        "x": (*problem.x.shape[:2], *space),
+        "y": (*problem.y.shape[:2], *outputs),
+        "w": problem.w.shape,
+    }
+    inside = _with_shapes(problem, *(shapes[role] for role in problem.direction.roles))
+    return replace(inside, padding=tuple(padding))
 
 
 def excerpt_of(problem: ConvProblem, factors: Shape) -> Excerpt:

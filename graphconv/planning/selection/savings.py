@@ -17,6 +17,7 @@ from graphconv.planning.node_fusion.fusing import (
     fuse_second_results,
     gather_statistics,
     join_nodes,
+    read_borders_in_place,
     read_ends_in_place,
 )
 from graphconv.planning.selection.neighbourhood import Neighbourhood
@@ -57,6 +58,7 @@ class Surroundings:
         if self._steps_before or self._steps_after:
             saved += self._saved_by(
                 [*self._steps_before, *steps, *self._steps_after],
+                read_borders_in_place,
                 fuse_prologues,
                 read_ends_in_place,
                 fuse_second_results,

@@ -13,15 +13,28 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper import cost
-from graphconv.nodes.hopper.config import BLOCK_COLUMNS, LINE_BYTES, FusedTile, GemmTile, StageForm, Tile
+from graphconv.nodes.hopper.config import (
+    BLOCK_COLUMNS,
+    LINE_BYTES,
+    FusedTile,
+    GemmTile,
+    ResidentTile,
+    StageForm,
+    Tile,
+)
 from graphconv.nodes.hopper.fused_grid import FusedGrid, upright
 from graphconv.nodes.hopper.gemm import StackShape
+from graphconv.nodes.hopper.resident_grid import ResidentGrid
 from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
 BLOCK_ROWS = (128, 192, 256)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
+_RESIDENT_COLUMN_BLOCKS = (2, 3, 4)
+# Their heights, and their points.
+_RESIDENT_TILES = ((1, 64), (1, 128), (8, 64), (16, 128))
+_RESIDENT_CONSUMERS = (2, 3, 4)
 
 AnyTile = TypeVar("AnyTile", bound=Tile)
 
@@ -125,3 +138,30 @@ def fused_tiles(problem: ConvProblem, device: Device) -> list[FusedTile]:
             problem, grids[tile.block_width], tile, problem.y.dtype.itemsize, device
         ),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def resident_tiles(problem: ConvProblem, term_bytes: int, halves: int, device: Device) -> list[ResidentTile]:
+    columns, tap_bytes = problem.group_out_channels, round_up(problem.group_in_channels, CHUNK) * term_bytes
+    # Each block of columns copies x again.
+    widths = {round_up(columns, CHUNK)} | {
+        round_up(ceil_div(columns, blocks), BLOCK_COLUMNS[0]) for blocks in _RESIDENT_COLUMN_BLOCKS
+    }
+    sizes = itertools.product(
+        sorted(width for width in widths if width < columns + CHUNK),
+        line_lengths(tap_bytes, ends_in_zeros=halves == 1, most=3),
+        _RESIDENT_TILES,
+        _RESIDENT_CONSUMERS,
+    )
+    grids = (
+        ResidentGrid(
+            problem, ResidentTile(width, line, 1, *tile, consumers), term_bytes, halves, device.processors
+        )
+        for width, line, tile, consumers in sizes
+        if tile[0] == 1 or problem.rank > 1
+    )
+    ranked = sorted(
+        (grid for grid in grids if grid.is_valid),
+        key=lambda grid: cost.resident_seconds(grid, problem.y.dtype.itemsize, device),
+    )
+    return [grid.tile for grid in ranked]

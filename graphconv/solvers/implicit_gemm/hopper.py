@@ -110,6 +110,12 @@ class HopperVariant(TiledVariant[GemmTile]):
         return [*steps, *right_steps, *left_steps, Step.whole(gemm)]
 
 
+def hopper_forms(problem: ConvProblem) -> tuple[OperandForm, ...]:
+    dtype = problem.sources[0].dtype
+    reads_in_place = dtype is DType.FLOAT32 and group_channels(problem)[0] % CHUNK == 0
+    return (*FORMS[dtype], *[OperandForm.TF32] * reads_in_place)
+
+
 def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
     """What these leave, the `mma.sync` kernel takes."""
     if not_hopper(device) or problem.direction is Direction.BACKWARD_WEIGHTS or problem.is_integer:
@@ -118,10 +124,7 @@ def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
     source, phases = told.sources[0], phases_of(told)
     if source.size == 0 or (phases and not phases.suit_kernel) or not gather_of(told).suits_copy_engine:
         return
-    forms = FORMS[source.dtype]
-    if source.dtype is DType.FLOAT32 and group_channels(told)[0] % CHUNK == 0:
-        forms += (OperandForm.TF32,)
-    for form in forms:
+    for form in hopper_forms(told):
         variant = HopperVariant(told, device, form)
         shape = variant.shape
         # The copy engine's coordinates have 32 bits.

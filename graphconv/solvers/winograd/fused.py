@@ -17,11 +17,10 @@ from graphconv.nodes.hopper.fused_grid import (
     TAPS,
     TILE_INPUTS,
     TILE_OUTPUTS,
-    cluster_tiles,
     tall_image,
     upright,
 )
-from graphconv.nodes.hopper.winograd_fused import OVERFLOW_BYTES_PER_BLOCK, FusedWinograd
+from graphconv.nodes.hopper.winograd_fused import FusedWinograd, overflows_spec
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.nodes.winograd.filter_transform import WinogradFilter
 from graphconv.numerics.summation import PAIR_ROUNDING, tensor_core_errors
@@ -112,7 +111,6 @@ class FusedVariant(TiledVariant[FusedTile]):
             one_scale=False,
             map_grid=tall_image(problem.x),
         )
-        overflow_bytes = cluster_tiles(problem, grid, tile) * tile.cluster * OVERFLOW_BYTES_PER_BLOCK
         fused = FusedWinograd(
             operation=conv.operation,
             problem=problem,
@@ -120,7 +118,7 @@ class FusedVariant(TiledVariant[FusedTile]):
             right=Operand(filters.u, filters.channel_exponents),
             split_operands=False,
             writer=split_writer(conv, 1)[0],
-            scratch=conv.new_buffer("overflows", TensorSpec.dense((overflow_bytes,), DType.UINT8)),
+            scratch=conv.new_buffer("overflows", overflows_spec(problem, grid, tile)),
             grid=grid,
             tile=tile,
             processors=device.processors,

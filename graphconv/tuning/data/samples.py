@@ -13,7 +13,7 @@ from graphconv.ir.operations import Constant, Convolution, Program, Value, const
 from graphconv.nodes.base import Buffer
 from graphconv.planning import passes
 from graphconv.planning.node_fusion.dataflow import Origin
-from graphconv.planning.probing.excerpts import excerpt_of, pick_from
+from graphconv.planning.probing.excerpts import excerpt_of, inside_border, pick_from
 from graphconv.planning.probing.gathering import ProbeBuilder, Probes
 from graphconv.planning.schedule import Schedule
 from graphconv.planning.selection.choice import Choice
@@ -61,7 +61,7 @@ def take_samples(schedule: Schedule, executor: Executor, choices: Sequence[Choic
     builder, pending = ProbeBuilder(schedule), []
     for choice, second in zip(choices, second_sources(schedule, choices), strict=True):
         first = schedule.origins[choice.operation][0]
-        excerpt = excerpt_of(choice.operation.problem, first.factors)
+        excerpt = excerpt_of(inside_border(choice.operation.problem, first.border), first.factors)
         operands: list[Buffer | NDArray[Any]] = [
             builder.gather(first, excerpt.first),
             builder.gather(second, excerpt.second)

@@ -13,6 +13,7 @@ from tests.harness import normal, run_poisoned
 ALGORITHMS = {
     "implicit": "implicit_gemm_fp16_wgmma",
     "halo": "implicit_gemm_fp16_halo",
+    "resident": "implicit_gemm_fp16_resident",
     "fused": "winograd_fused",
     "staged": "winograd_2x2_fp16_m32",
 }

@@ -39,9 +39,9 @@ def causal(shape, *, padding=0, cache_channels_last=True):
     )
 
 
-def checked_on(gpu, net, y):
+def checked_on(gpu, net, y, algorithm="winograd_fused"):
     net.output("y", y)
-    plan = plan_for(net, gpu, algorithm="winograd_fused")
+    plan = plan_for(net, gpu, algorithm=algorithm, gemm="graphconv")
     inputs = {name: random_array(buffer.spec) for name, buffer in plan._schedule.inputs.items()}
     check_steps(plan._schedule.steps, H100)
     assert_matches_reference(net, outputs_of(plan, inputs), inputs, 2e-3)
@@ -54,6 +54,17 @@ def checked_on(gpu, net, y):
 def test_no_frame_is_copied(gpu, batch, frames, padding):
     plan = checked_on(gpu, *causal((batch, 32, frames, 37, 21), padding=padding))
     assert run_kinds(plan) == ["reduction", "reduction", "fused_winograd"]
+
+
+@simulated_and_real
+@pytest.mark.parametrize(
+    "algorithm", ["implicit_gemm_fp16_resident", "winograd_1x2x2_fp16_m32_folded", "winograd_2x2x2_fp16_m32"]
+)
+@pytest.mark.parametrize(("batch", "frames", "padding"), [(3, 5, 0), (2, 3, 1)])
+@pytest.mark.usefixtures("small_frames")
+def test_other_kernels_read_the_frames_in_place_too(gpu, algorithm, batch, frames, padding):
+    plan = checked_on(gpu, *causal((batch, 32, frames, 11, 9), padding=padding), algorithm)
+    assert "elementwise" not in run_kinds(plan)
 
 
 @simulated_and_real

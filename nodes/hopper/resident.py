@@ -1,0 +1,110 @@
+"""Implicit GEMM on Hopper for thin layers, whose whole filter stays in shared memory."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphconv.core.devices import Device
+from graphconv.core.sizes import ceil_div
+from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.nodes.base import Memory, Span
+from graphconv.nodes.hopper import cost
+from graphconv.nodes.hopper.config import ResidentTile
+from graphconv.nodes.hopper.launch import DestinationArguments, columns_map
+from graphconv.nodes.hopper.patches import PatchConvolution
+from graphconv.nodes.hopper.resident_grid import RUN_POINTS, ResidentGrid
+from graphconv.nodes.launch.fused import FusedArguments
+from graphconv.nodes.launch.launches import Divider, Launch
+from graphconv.nodes.launch.tensor_maps import EncodedMap, padded_to_map_alignment
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = padded_to_map_alignment(
+        (
+            *((name, EncodedMap) for name in ("x", "front", "back", "w")),
+            ("destination", DestinationArguments),
+            ("prologue", FusedArguments),
+            *(
+                (name, Divider)
+                for name in ("column_blocks", "width_tiles", "height_tiles", "strips", "patch_width")
+            ),
+            *((name, ctypes.c_int32 * 3) for name in ("x_size", "y_size", "padding")),
+            *((name, ctypes.c_int32 * 2) for name in ("tile_size", "run_step", "dilation")),
+            *((name, ctypes.c_int32) for name in ("height_taps", "patch_lines", "strip_planes")),
+            *((name, ctypes.c_int32) for name in ("front_planes", "back_planes", "terms", "columns")),
+            ("tiles", ctypes.c_uint32),
+        )
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResidentGemm(PatchConvolution):
+    tile: ResidentTile
+
+    @functools.cached_property
+    def grid(self) -> ResidentGrid:
+        term_bytes, halves = self.left.packed.spec.dtype.itemsize, 2 if self.split_operands else 1
+        return ResidentGrid(self.problem, self.tile, term_bytes, halves, self.processors)
+
+    def arranged(self, values: Sequence[int], fill: int) -> Shape:
+        return self.grid.arranged(values, fill)
+
+    def map_grid(self, x: TensorSpec) -> Shape:
+        return x.shape[0], *self.arranged(x.shape[2:], 1)
+
+    @property
+    def blocks(self) -> int:
+        return self.grid.blocks
+
+    def seconds(self, units: int, device: Device) -> float:
+        stored = cost.stored_bytes(self.destination, device)
+        on_chip = cost.resident_seconds(self.grid, stored, device, cost.prologue_steps(self.prologue))
+        return cost.with_traffic(self, units, on_chip, device)
+
+    def run_reference(self, memory: Memory, span: Span) -> None:
+        from graphconv.nodes.hopper.reference import resident_gemm
+
+        resident_gemm(self, memory, span)
+
+    def cuda_launch(self, span: Span) -> Launch:
+        problem, grid, tile, destination = self.problem, self.grid, self.tile, self.destination
+        row_length = math.prod(grid.taps) * grid.halves * grid.terms
+        maps = {
+            **self.x_maps((1, 1, *grid.patch, tile.line_bytes // grid.term_bytes)),
+            "w": columns_map(self.right.packed, destination.columns, row_length, tile, destination),
+        }
+        arguments = _Arguments(
+            destination=self.destination_arguments,
+            prologue=self.prologue_arguments,
+            column_blocks=Divider.of(grid.column_blocks),
+            width_tiles=Divider.of(grid.plane_tiles[1]),
+            height_tiles=Divider.of(grid.plane_tiles[0]),
+            strips=Divider.of(ceil_div(grid.y_size[0], grid.strip_planes)),
+            patch_width=Divider.of(grid.patch[1]),
+            x_size=self.arranged(problem.x.shape[2:], 1),
+            y_size=grid.y_size,
+            padding=self.arranged([before for before, _ in problem.padding], 0),
+            tile_size=tile.size,
+            run_step=(0, RUN_POINTS) if tile.block_height == 1 else (1, 0),
+            dilation=self.arranged(problem.dilation, 1)[1:],
+            height_taps=grid.taps[1],
+            patch_lines=math.prod(grid.patch),
+            strip_planes=grid.strip_planes,
+            front_planes=self.ends.planes[0],
+            back_planes=self.ends.planes[1],
+            terms=grid.terms,
+            columns=destination.columns,
+            tiles=grid.strips,
+        )
+        constants = {
+            "SPLIT": self.split_operands,
+            "PRODUCT_COLUMNS": grid.product_columns,
+            "PLANE_TAPS": grid.taps[0],
+            "WIDTH_TAPS": grid.taps[2],
+            "ROW_TILES": tile.row_tiles,
+            "STAGES": grid.stages,
+            "PATCH_BYTES": grid.patch_bytes,
+        }
+        return self.patch_launch("hopper_resident", constants, arguments, maps)

@@ -1,0 +1,127 @@
+"""How the kernel with a resident filter lays its tiles over y. See cuda_kernels/hopper/hopper_resident.cu."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from graphconv.core.problems import ConvProblem
+from graphconv.core.sizes import ceil_div, round_up
+from graphconv.core.tensors import Shape
+from graphconv.nodes.gemm.operand_pack import CHUNK
+from graphconv.nodes.hopper.config import SHARED_BYTES, SWIZZLE_PERIOD, ResidentTile
+from graphconv.nodes.launch.tensor_maps import LONGEST_BOX
+
+# The rows of a product that wgmma finds side by side.
+RUN_POINTS = 8
+_WIDEST_PRODUCT = 256
+_FEWEST_STAGES, _MOST_STAGES = 2, 8
+# A prologue marks the lines of a patch in 32 turns of 2 KiB.
+_LARGEST_PATCH = 64 << 10
+_MOST_ROUNDS = 8
+
+
+def arranged(values: Iterable[int], fill: int, *, rolls_rows: bool) -> Shape:
+    """Along D, H and W, where D is the axis that the kernel rolls along."""
+    values = tuple(values)
+    return (values[0], fill, values[1]) if rolls_rows else (fill,) * (3 - len(values)) + values
+
+
+@dataclass(frozen=True)
+class ResidentGrid:
+    problem: ConvProblem
+    tile: ResidentTile
+    term_bytes: int
+    halves: int
+    processors: int
+
+    def arranged(self, values: Iterable[int], fill: int) -> Shape:
+        return arranged(values, fill, rolls_rows=self.problem.rank == 2 and self.tile.block_height == 1)
+
+    @functools.cached_property
+    def taps(self) -> Shape:
+        return self.arranged(self.problem.filter_shape, 1)
+
+    @functools.cached_property
+    def y_size(self) -> Shape:
+        return self.arranged(self.problem.y.shape[2:], 1)
+
+    @property
+    def terms(self) -> int:
+        return round_up(self.problem.group_in_channels, CHUNK)
+
+    @property
+    def plane_stages(self) -> int:
+        return ceil_div(self.terms * self.term_bytes, self.tile.line_bytes)
+
+    @functools.cached_property
+    def patch(self) -> Shape:
+        axes = zip(self.tile.size, self.taps[1:], self.arranged(self.problem.dilation, 1)[1:], strict=True)
+        return tuple(size + (taps - 1) * step for size, taps, step in axes)
+
+    @property
+    def patch_bytes(self) -> int:
+        return round_up(math.prod(self.patch) * self.tile.line_bytes, SWIZZLE_PERIOD)
+
+    @property
+    def product_columns(self) -> int:
+        return self.taps[0] * self.tile.block_columns
+
+    @property
+    def filter_bytes(self) -> int:
+        return (
+            math.prod(self.taps)
+            * self.plane_stages
+            * self.halves
+            * self.tile.block_columns
+            * self.tile.line_bytes
+        )
+
+    @property
+    def stages(self) -> int:
+        """Of each consumer. The last period of the swizzle holds the barriers."""
+        room = SHARED_BYTES - SWIZZLE_PERIOD - self.filter_bytes
+        return min(room // (self.tile.consumers * self.halves * self.patch_bytes), _MOST_STAGES)
+
+    @property
+    def is_valid(self) -> bool:
+        return (
+            (self.taps[0] == 1 or self.arranged(self.problem.dilation, 1)[0] == 1)
+            and self.product_columns <= _WIDEST_PRODUCT
+            and self.tile.holds_sums(self.product_columns)
+            and max(self.patch) <= LONGEST_BOX
+            and self.patch_bytes <= _LARGEST_PATCH
+            and self.stages >= _FEWEST_STAGES
+            and self.column_blocks <= self.processors
+        )
+
+    @property
+    def column_blocks(self) -> int:
+        return ceil_div(self.problem.group_out_channels, self.tile.block_columns)
+
+    @functools.cached_property
+    def plane_tiles(self) -> Shape:
+        return tuple(map(ceil_div, self.y_size[1:], self.tile.size))
+
+    @functools.cached_property
+    def strip_planes(self) -> int:
+        """Short strips share out evenly, but each must roll up to its first plane."""
+        planes, piles = self.y_size[0], self.problem.y.shape[0] * math.prod(self.plane_tiles)
+        workers = self.processors // self.column_blocks * self.tile.consumers
+        cuts = {max(rounds * workers // piles, 1) for rounds in range(1, _MOST_ROUNDS + 1)} | {1, 2, 3, 4}
+        return min(
+            sorted({ceil_div(planes, count) for count in cuts}),
+            key=lambda length: (
+                ceil_div(piles * ceil_div(planes, length), workers) * (length + self.taps[0] - 1)
+            ),
+        )
+
+    @property
+    def strips(self) -> int:
+        """Of one block of columns."""
+        piles = self.problem.y.shape[0] * math.prod(self.plane_tiles)
+        return piles * ceil_div(self.y_size[0], self.strip_planes)
+
+    @property
+    def blocks(self) -> int:
+        return min(self.strips, self.processors // self.column_blocks) * self.column_blocks
