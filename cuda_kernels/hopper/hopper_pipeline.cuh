@@ -7,6 +7,8 @@
 #include "common/indexing.cuh"
 
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
 constexpr int COLUMN_BYTES = BLOCK_COLUMNS * LINE_BYTES, COPIED_COLUMN_BYTES = COPIED_COLUMNS * LINE_BYTES;
 static_assert(COLUMN_BYTES / CLUSTER % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
 
@@ -28,10 +30,9 @@ struct Slot {
 };
 
 // Each thread keeps its own place in the ring. A slot is free when the READERS of all its SHARERS have released it.
-// With PREPARERS, that many warps work on a slot after it has landed, and the readers wait for them.
-template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS, int PREPARERS = 0> class Ring {
+template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class Ring {
  public:
-  static constexpr int BYTES = SLOTS * SLOT_BYTES, BARRIER_BYTES = (PREPARERS ? 3 : 2) * SLOTS * Barrier::BYTES;
+  static constexpr int BYTES = SLOTS * SLOT_BYTES, BARRIER_BYTES = 2 * SLOTS * Barrier::BYTES;
 
   Ring(unsigned data, unsigned barriers) : data_(data), barriers_(barriers) {}
 
@@ -39,7 +40,6 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS, int P
     for (int slot = 0; slot < SLOTS; ++slot) {
       full(slot).initialise(1);
       empty(slot).initialise(SHARERS * READERS * WARPGROUP / WARP);
-      if constexpr (PREPARERS > 0) prepared(slot).initialise(PREPARERS);
     }
     publish_barriers();
   }
@@ -52,19 +52,9 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS, int P
     return {advance(), landed};
   }
 
-  // For a preparing warp: work(address) on the next slot to land.
-  template <class Work> void prepare(Work work) {
-    full(next_).wait(parity_);
-    const Barrier done = prepared(next_);
-    work(advance());
-    fence_async_proxy();  // the copy engine will overwrite it
-    __syncwarp();
-    done.arrive_if<false>(lane_index() == 0, 0);
-  }
-
   // For a consumer: the address of the next full slot.
   unsigned take() {
-    (PREPARERS ? prepared(next_) : full(next_)).wait(parity_);
+    full(next_).wait(parity_);
     return advance();
   }
 
@@ -77,7 +67,6 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS, int P
  private:
   Barrier full(int slot) const { return {barriers_ + slot * Barrier::BYTES}; }
   Barrier empty(int slot) const { return full(SLOTS + slot); }
-  Barrier prepared(int slot) const { return full(2 * SLOTS + slot); }
 
   unsigned advance() {
     const unsigned address = data_ + next_ * SLOT_BYTES;

@@ -26,52 +26,61 @@ inline void store_chunk_if(bool wanted, unsigned address, const PatchChunk& chun
       : "memory");
 }
 
-// One of WORKERS threads that share out a patch. It keeps to one chunk of the lines, and takes a line in each turn.
-template <int WORKERS> struct PatchShare {
-  static constexpr int TURN_LINES = WORKERS / LINE_CHUNKS;
-  unsigned worker;
-
-  int line(int turn) const { return turn * TURN_LINES + worker / LINE_CHUNKS; }
-  int first_term() const { return worker % LINE_CHUNKS * CHUNK_TERMS; }
-
-  unsigned address(unsigned patch, int line) const {
-    return patch + swizzled(line * LINE_BYTES + worker % LINE_CHUNKS * CHUNK_BYTES);
-  }
-};
-
-template <int WORKERS> class PatchPrologue {
+// The share of one of WORKERS consumer threads in a patch. It keeps to one chunk, and takes a line in each turn.
+template <int WORKERS> class PatchShare {
  public:
-  // The lines start at `first_channel`. Any past x's `channels` are zeros, and stay so.
-  PatchPrologue(const Prologue& prologue, PatchShare<WORKERS> share, unsigned sample, int first_channel, int channels)
-      : prologue_(prologue), share_(share), has_channels_(first_channel + share.first_term() < channels) {
-    const int channel = has_channels_ ? first_channel + share.first_term() : 0;
-    by_sample_ = prologue.by_point<CHUNK_TERMS>(prologue.offsets_at(Point(sample, 0, 0, 0)), channel);
-    by_channel_ = prologue.by_channel<CHUNK_TERMS>(channel);
+  static constexpr int TURN_LINES = WORKERS / LINE_CHUNKS, TURNS = ceil_div(PATCH_BYTES / LINE_BYTES, TURN_LINES);
+
+  static int line(int turn) { return turn * TURN_LINES + threadIdx.x % WORKERS / LINE_CHUNKS; }
+
+  static unsigned address(unsigned patch, int line) {
+    return patch + swizzled(line * LINE_BYTES + chunk() * CHUNK_BYTES);
   }
 
-  // Loads cannot pass the stores before them, so TURNS go together. Padding stays zero: `holds_x(turn)` tells it apart.
-  template <int TURNS, class Holds> void apply(unsigned patch, int first_turn, Holds holds_x) const {
-    PatchChunk chunks[TURNS];
-    bool wanted[TURNS];
+  // All the workers then see each other's stores, and so do wgmma and the copy engine. Each team has a barrier.
+  static void publish(int team) {
+    fence_async_proxy();
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(WORKERS) : "memory");
+  }
+
+  // Padding must stay zero, so the prologue takes only the lines for which holds_x(row, column).
+  template <class Holds> void mark(int lines, const Divider& width, Holds holds_x) {
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      wanted[turn] = has_channels_ & holds_x(first_turn + turn);
-      chunks[turn] = load_chunk_if(wanted[turn], share_.address(patch, share_.line(first_turn + turn)));
+      unsigned row = line(turn);
+      const int column = width.take(row);
+      marks_ |= (line(turn) < lines & holds_x(row, column)) << turn;
     }
-#pragma unroll
+  }
+
+  // The lines start at `first_channel`. Past x's last, which is `channels` on from there, they are zeros and stay so.
+  void apply(const Prologue& prologue, unsigned patch, unsigned sample, int first_channel, int channels) const {
+    const bool has_channels = chunk() * CHUNK_TERMS < channels;
+    const int channel = first_channel + (has_channels ? chunk() * CHUNK_TERMS : 0);
+    const auto by_sample = prologue.by_point<CHUNK_TERMS>(prologue.offsets_at(Point(sample, 0, 0, 0)), channel);
+    const auto by_channel = prologue.by_channel<CHUNK_TERMS>(channel);
+    const unsigned marks = has_channels ? marks_ : 0;
+    const unsigned first = address(patch, line(0));
+    // A load cannot pass a store, so each is made before the last turn's.
+    PatchChunk next = load_chunk_if(marks & 1, first);
+#pragma unroll(UNROLLED_TURNS)
     for (int turn = 0; turn < TURNS; ++turn) {
       float values[CHUNK_TERMS];
 #pragma unroll
-      for (int term = 0; term < CHUNK_TERMS; ++term) values[term] = chunks[turn][term];
-      store_chunk_if(wanted[turn], share_.address(patch, share_.line(first_turn + turn)),
-                     prologue_.apply<Operand>(values, by_sample_, by_channel_));
+      for (int term = 0; term < CHUNK_TERMS; ++term) values[term] = next[term];
+      next = load_chunk_if(marks >> turn & 2, first + (turn + 1) * TURN_BYTES);
+      store_chunk_if(marks >> turn & 1, first + turn * TURN_BYTES,
+                     prologue.apply<Operand>(values, by_sample, by_channel));
     }
   }
 
  private:
-  const Prologue& prologue_;
-  PatchShare<WORKERS> share_;
-  bool has_channels_;
-  Prologue::ByPoint<CHUNK_TERMS> by_sample_;
-  Prologue::ByChannel<CHUNK_TERMS> by_channel_;
+  static constexpr int TURN_BYTES = TURN_LINES * LINE_BYTES;
+  // Beside the fused kernel's sums, more would spill.
+  static constexpr int UNROLLED_TURNS = WORKERS > WARPGROUP ? 2 : TURNS;
+  static_assert(TURNS <= 32 && TURN_BYTES % SWIZZLE_PERIOD == 0);
+
+  static int chunk() { return threadIdx.x % LINE_CHUNKS; }
+
+  unsigned marks_ = 0;
 };

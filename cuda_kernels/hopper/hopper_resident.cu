@@ -115,46 +115,25 @@ class Preparation {
  public:
   Preparation(const Arguments& args, const Strip& strip, int consumer)
       : corner_{strip.top - args.padding[1], strip.left - args.padding[2]}, sample_(strip.sample), consumer_(consumer) {
-    if constexpr (HAS_PROLOGUE) {
-#pragma unroll
-      for (int turn = 0; turn < TURNS; ++turn) {
-        unsigned row = share().line(turn);
-        const int column = args.patch_width.take(row);
-        holds_x_ |= (share().line(turn) < args.patch_lines & corner_[0] + row < args.x_size[1] &
-                     unsigned(corner_[1] + column) < args.x_size[2])
-                    << turn;
-      }
-    }
+    if constexpr (HAS_PROLOGUE)
+      lines_.mark(args.patch_lines, args.patch_width, [&](int row, int column) {
+        return unsigned(corner_[0] + row) < args.x_size[1] & unsigned(corner_[1] + column) < args.x_size[2];
+      });
   }
 
-  void apply(const Arguments& args, unsigned patch, int first_term) const {
+  void apply(const Arguments& args, unsigned patch, int term) const {
     if constexpr (HAS_PROLOGUE) {
-      const PatchPrologue<WARPGROUP> prologue(args.prologue, share(), sample_, first_term, args.terms);
-      const auto holds_x = [&](int turn) { return holds_x_ >> turn & 1; };
-#pragma unroll
-      for (int turn = 0; turn < TURNS; turn += BATCH) prologue.apply<BATCH>(patch, turn, holds_x);
-      publish();
+      lines_.apply(args.prologue, patch, sample_, term, args.terms - term);
+      lines_.publish(consumer_);
     }
     if constexpr (has_border(1) || has_border(2))
       if (meets_border(args)) {
         fill_border(args, patch);
-        publish();
+        lines_.publish(consumer_);
       }
   }
 
  private:
-  using Share = PatchShare<WARPGROUP>;
-  static constexpr int TURNS = ceil_div(PATCH_BYTES / LINE_BYTES, Share::TURN_LINES);
-  static constexpr int BATCH = TURNS % 3 == 0 ? 3 : TURNS % 2 == 0 ? 2 : 1;
-  static_assert(TURNS <= 32);
-
-  static Share share() { return {threadIdx.x % WARPGROUP}; }
-
-  void publish() const {
-    fence_async_proxy();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer_), "n"(WARPGROUP) : "memory");
-  }
-
   bool meets_border(const Arguments& args) const {
     unsigned rows = args.patch_lines;
     args.patch_width.take(rows);
@@ -165,8 +144,8 @@ class Preparation {
   // The host sees to it that the patch has whatever a result needs. Other lines may stay as they are.
   void fill_border(const Arguments& args, unsigned patch) const {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      const int line = share().line(turn), width = args.patch_width.divisor;
+    for (int turn = 0; turn < lines_.TURNS; ++turn) {
+      const int line = lines_.line(turn), width = args.patch_width.divisor;
       unsigned row = line;
       const int column = args.patch_width.take(row);
       const int source_row = beyond_border(1, corner_[0] + row, args.x_size[1]),
@@ -175,12 +154,13 @@ class Preparation {
       const bool wanted = line < args.patch_lines & source != line & source_row >= max(corner_[0], 0) &
                           source_column >= max(corner_[1], 0) & source_column - corner_[1] < width &
                           source < args.patch_lines;
-      store_chunk_if(wanted, share().address(patch, line), load_chunk_if(wanted, share().address(patch, source)));
+      store_chunk_if(wanted, lines_.address(patch, line), load_chunk_if(wanted, lines_.address(patch, source)));
     }
   }
 
   int corner_[2];
-  unsigned sample_, consumer_, holds_x_ = 0;
+  unsigned sample_, consumer_;
+  PatchShare<WARPGROUP> lines_;
 };
 
 // Of split operands the small products go first.

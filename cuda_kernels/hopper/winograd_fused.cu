@@ -8,8 +8,6 @@
 //
 // Four products do the work of six. With two PASSES, M1 and M2 are finished first, and become the start of y0 and y1,
 // to which M0 and M3 are then added. That needs no more registers than a direct sum, and so allows twice the columns.
-//
-// A prologue is the work of the producer's three other warps, on each patch between its landing and its use.
 #include "common/borders.cuh"
 #include "hopper/hopper_moments.cuh"
 #include "hopper/hopper_prologue.cuh"
@@ -38,8 +36,7 @@ constexpr int position_at(int pass, int index) {
   return order < 2 ? order + 1 : order == 2 ? 0 : 3;
 }
 
-constexpr int PREPARERS = HAS_PROLOGUE ? WARPGROUP / WARP - 1 : 0;
-using Patches = Ring<PATCHES, PATCH_BYTES, 1, CONSUMERS, PREPARERS>;
+using Patches = Ring<PATCHES, PATCH_BYTES, 1>;
 using Filters = Ring<STAGES, POSITIONS * COLUMN_BYTES, CLUSTER>;
 
 // Lanes whose row is padding read zeros, at the place in the swizzle that keeps them on their own banks.
@@ -141,31 +138,28 @@ inline void copy_block(const Arguments& args, const Block& block, Rings& rings) 
       }
 }
 
-// Rows outside the image are never read, so only columns need telling apart. Operands that vary by sample keep a block
-// to one plane.
-inline void prepare_block(const Arguments& args, const Block& block, Rings& rings) {
-  constexpr int WORKERS = WARPGROUP - WARP, BATCH = PROLOGUE_BATCH;
-  const PatchShare<WORKERS> share{threadIdx.x % WARPGROUP - WARP};
-  const unsigned sample = TileRow(args, block.first_row).sample;
-  const int first_channel = block.group * args.group_terms, left = block.left - args.padding[2];
-  const auto holds_x = [&](int turn) {
-    unsigned line = share.line(turn);
-    const bool exists = line < args.patch_lines;
-    return exists & unsigned(left + args.patch_width.take(line)) < args.x_size[2];
-  };
-#pragma unroll 1
-  for (int sweep = 0; sweep < PASSES * args.taps[0]; ++sweep)
-#pragma unroll 1
-    for (int term = 0; term < args.group_terms; term += STAGE_TERMS) {
-      const PatchPrologue<WORKERS> prologue(args.prologue, share, sample, first_channel + term,
-                                            first_channel + args.group_terms);
-      rings.patches.prepare([&](unsigned patch) {
-#pragma unroll 1
-        for (int turn = 0; turn * share.TURN_LINES < args.patch_lines; turn += BATCH)
-          prologue.apply<BATCH>(patch, turn, holds_x);
-      });
+// The consumers apply the prologue together, to each patch that lands. Rows outside the image are never read, so only
+// columns need telling apart. With operands that vary by sample, a block keeps to one plane.
+class Preparation {
+ public:
+  Preparation(const Arguments& args, const Block& block)
+      : sample_(TileRow(args, block.first_row).sample), first_channel_(block.group * args.group_terms) {
+    if constexpr (HAS_PROLOGUE)
+      lines_.mark(args.patch_lines, args.patch_width,
+                  [&](int, int column) { return unsigned(block.left - args.padding[2] + column) < args.x_size[2]; });
+  }
+
+  void apply(const Arguments& args, unsigned patch, int term) const {
+    if constexpr (HAS_PROLOGUE) {
+      lines_.apply(args.prologue, patch, sample_, first_channel_ + term, args.group_terms - term);
+      lines_.publish(0);
     }
-}
+  }
+
+ private:
+  PatchShare<CONSUMERS * WARPGROUP> lines_;
+  unsigned sample_, first_channel_;
+};
 
 // The tile whose lines this lane points ldmatrix at.
 class Reader {
@@ -228,8 +222,8 @@ template <int PASS> inline void load_rows(const unsigned (&lines)[4], int step, 
 }
 
 template <int PASS>
-inline void sum_pass(const Arguments& args, const Reader& reader, unsigned gain, Rings& rings,
-                     Sums (&sums)[POSITIONS]) {
+inline void sum_pass(const Arguments& args, const Preparation& preparation, const Reader& reader, unsigned gain,
+                     Rings& rings, Sums (&sums)[POSITIONS]) {
   Fragment v[2][POSITIONS];  // the tensor cores read one set while the next is made
   bool holds_filters = false;
 #pragma unroll 1
@@ -237,6 +231,7 @@ inline void sum_pass(const Arguments& args, const Reader& reader, unsigned gain,
 #pragma unroll 1
     for (int term = 0; term < args.group_terms; term += STAGE_TERMS) {
       const unsigned patch = rings.patches.take();
+      preparation.apply(args, patch, term);
 #pragma unroll 1
       for (int w = 0; w < args.taps[1]; ++w) {
         unsigned lines[4];
@@ -267,16 +262,16 @@ inline void sum_pass(const Arguments& args, const Reader& reader, unsigned gain,
 }
 
 // Leaves y0 and y1, times `gain`, in the first two sums.
-inline void sum_block(const Arguments& args, const Reader& reader, unsigned gain, Rings& rings,
-                      Sums (&sums)[POSITIONS]) {
-  sum_pass<0>(args, reader, gain, rings, sums);
+inline void sum_block(const Arguments& args, const Preparation& preparation, const Reader& reader, unsigned gain,
+                      Rings& rings, Sums (&sums)[POSITIONS]) {
+  sum_pass<0>(args, preparation, reader, gain, rings, sums);
 #pragma unroll
   for (int index = 0; index < BLOCK_COLUMNS / 2; ++index) {
     const float even = sums[0][index] + sums[1][index], odd = sums[0][index] - sums[1][index];
     sums[0][index] = PASSES == 1 ? 2.0f * even + sums[POSITIONS - 2][index] : 2.0f * even;
     sums[1][index] = PASSES == 1 ? 2.0f * odd + sums[POSITIONS - 1][index] : 2.0f * odd;
   }
-  if constexpr (PASSES == 2) sum_pass<1>(args, reader, gain, rings, sums);
+  if constexpr (PASSES == 2) sum_pass<1>(args, preparation, reader, gain, rings, sums);
 }
 
 inline void raise_overflow_flag() {
@@ -337,7 +332,8 @@ inline void compute_block(const Arguments& args, unsigned number, int consumer, 
   }
   const float gain = halved ? 0.5f : 1.0f;
   Sums sums[POSITIONS] = {};
-  sum_block(args, Reader(args, block, consumer), round_pair<Operand>(gain, gain), rings, sums);
+  sum_block(args, Preparation(args, block), Reader(args, block, consumer), round_pair<Operand>(gain, gain), rings,
+            sums);
 
   unsigned char& overflows = args.overflows[(int64(number) * CLUSTER + cluster_rank()) * 64 + threadIdx.x / 4];
   const Outputs outputs(args, block, consumer, halved ? overflows : ~0u);
@@ -375,8 +371,6 @@ HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {
         run_rounds([&](bool) {
           if (is_elected)
             for_each_tile(args.tiles, [&](unsigned index) { copy_block(args, Block(args, index), rings); });
-          if (HAS_PROLOGUE && threadIdx.x % WARPGROUP >= WARP)
-            for_each_tile(args.tiles, [&](unsigned index) { prepare_block(args, Block(args, index), rings); });
         });
       },
       [&](int consumer) {

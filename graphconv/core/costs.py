@@ -46,6 +46,7 @@ class HopperCosts(NamedTuple):
     narrowest_store_bytes: float
     moments_bytes: float
     halo_row_columns: float
+    shortest_halo_cycles: float
     copy_cycles_per_byte: float
     shortest_line_bytes: float
     ragged_bytes: float
@@ -54,7 +55,7 @@ class HopperCosts(NamedTuple):
     fused_load_cycles: float
     fused_conflict_cycles: float
     fused_copy_factor: float
-    fused_prologue_cycles: float
+    prologue_cycles: float
 
 
 class HopperKernelCosts(NamedTuple):
@@ -69,11 +70,15 @@ class HopperKernelCosts(NamedTuple):
 class ResidentCosts(NamedTuple):
     column_cycles: float
     row_columns: float
-    patch_cycles_per_byte: float
+    line_cycles: float
+    copy_cycles_per_byte: float
+    shared_cycles_per_byte: float
     plane_cycles: float
     stage_cycles: float
     store_cycles_per_byte: float
-    prologue_cycles_per_byte: float
+    idleness: float
+    reread_share: float
+    traffic_factor: float
     start_cycles: float
     filter_cycles_per_byte: float
 

@@ -19,8 +19,6 @@ BLOCK_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
 _SPARE_BYTES = 2 << 10
 # By the consumer warpgroups of a block, which share its registers.
 _MOST_SUMS_PER_THREAD = {2: 192, 3: 96, 4: 48}
-# Those of a thread of the producer, and of a consumer.
-_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 # With more, the fused kernel's operands no longer fit in the registers beside its sums.
 _MOST_FUSED_COLUMNS = 160
 # One is being multiplied, one is not yet released, and one at least must be on its way.
@@ -57,10 +55,6 @@ class Tile:
     @property
     def consumers(self) -> int:
         return 2
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        return _REGISTERS[self.consumers]
 
     def blocks(self, tiles: int, processors: int) -> int:
         """For that many tiles of whole clusters."""

@@ -13,6 +13,7 @@ from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper.config import FusedTile, GemmTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
+from graphconv.nodes.launch.cuda_printer import instruction_count
 
 if TYPE_CHECKING:
     from graphconv.nodes.base import Node
@@ -44,9 +45,10 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
     promotion = (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
     stage = overlapped(products * kernel.product, copies) + promotion + kernel.stage_cycles
-    cycles = (
-        shape.stage_count(tile) / shape.phases * stage + sums * result_bytes * costs.store_cycles_per_byte
+    main_loop = max(
+        shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
+    cycles = main_loop + sums * result_bytes * costs.store_cycles_per_byte
     return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
@@ -76,42 +78,45 @@ def fused_seconds(
         * costs.fused_copy_factor
     )
     cycles = stages * max(products * kernel.product + loads + kernel.stage_cycles, copies) + store
-    if prologue:
-        values = stages / width * grid.patch_lines * tile.stage_terms
-        cycles = overlapped(cycles, values * prologue * costs.fused_prologue_cycles)
+    cycles += stages / width * tile.PATCH_LINES * tile.stage_terms * prologue * costs.prologue_cycles
     return _seconds(kernel, cluster_tiles(problem, grid, tile), cycles, tile, device)
 
 
-def resident_seconds(grid: ResidentGrid, result_bytes: float, device: Device, prologue: int = 0) -> float:
+def resident_seconds(
+    grid: ResidentGrid, result_bytes: float, bytes_moved: int, device: Device, prologue: int = 0
+) -> float:
     costs, tile = device.gpu_costs.hopper_resident, grid.tile
     steps = grid.plane_stages * tile.line_bytes // _STEP_BYTES
-    count = math.prod(grid.taps[1:]) * steps * tile.row_tiles * (2 * grid.halves - 1)
-    patch_bytes = math.prod(grid.patch) * grid.plane_stages * grid.halves * tile.line_bytes
-    columns = grid.product_columns
-    # The tensor cores and shared memory serve the consumers in turn.
-    shared = max(
-        count * columns * costs.column_cycles,
-        count * (costs.row_columns + columns / 2) * costs.column_cycles
-        + patch_bytes * costs.patch_cycles_per_byte,
+    products = math.prod(grid.taps[1:]) * steps * tile.row_tiles * (2 * grid.halves - 1)
+    columns = overlapped(grid.product_columns, costs.row_columns + grid.product_columns / 2)
+    lines = math.prod(grid.patch) * grid.plane_stages * grid.halves
+    applied = lines * tile.line_bytes / grid.term_bytes * prologue * device.gpu_costs.hopper.prologue_cycles
+    stored = tile.block_rows * tile.block_columns * result_bytes
+    # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
+    shared = overlapped(
+        products * columns * costs.column_cycles + applied,
+        lines * (costs.line_cycles + tile.line_bytes * costs.copy_cycles_per_byte),
     )
-    own = (
-        costs.plane_cycles
-        + grid.plane_stages * costs.stage_cycles
-        + tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
-        + patch_bytes * prologue * costs.prologue_cycles_per_byte
-    )
+    shared += stored * costs.shared_cycles_per_byte
+    own = costs.plane_cycles + grid.plane_stages * costs.stage_cycles + stored * costs.store_cycles_per_byte
     strips = ceil_div(grid.strips * grid.column_blocks, grid.blocks)
     consumers = min(tile.consumers, strips)
-    turn = overlapped(consumers * shared, shared + own)
-    rounds = (strips / consumers + ceil_div(strips, consumers)) / 2
-    planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes) + grid.taps[0] - 1
+    rounds = strips / consumers + costs.idleness * (-strips % consumers) / consumers
+    planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes)
+    on_chip = rounds * (planes + grid.taps[0] - 1) * overlapped(consumers * shared, shared + own + applied)
+    # Strips that follow one another along the depth read the planes between them at different times.
+    again = grid.x_bytes * (grid.taps[0] - 1) / planes * costs.reread_share
     start = costs.start_cycles + grid.filter_bytes * costs.filter_cycles_per_byte
-    return _cycle_seconds(device) * (rounds * planes * turn + start)
+    cycle = _cycle_seconds(device)
+    return (
+        overlapped(on_chip * cycle, (bytes_moved + again) * costs.traffic_factor / device.bandwidth)
+        + start * cycle
+    )
 
 
 def prologue_steps(prologue: FusedExpression) -> int:
-    """A measure of its work for each value, with the conversions to and from float32."""
-    return len(prologue.expression.functions) + 1 if prologue else 0
+    """Its work on one value, in plain instructions, with the conversions to and from float32."""
+    return instruction_count(prologue.expression.structure) + 2 if prologue else 0
 
 
 def stored_bytes(destination: Destination, device: Device) -> float:

@@ -155,11 +155,9 @@ def hopper_launch(
     declarations: str = "",
     **pointers: Buffer,
 ) -> KernelLaunch:
-    """`constants` may give other registers than the tile's, and wider products."""
+    """`constants` may ask for PRODUCT_COLUMNS beyond the tile's."""
     dtype = next(iter(maps.values())).buffer.spec.dtype
     constants = {
-        "PRODUCER_REGISTERS": tile.registers[0],
-        "CONSUMER_REGISTERS": tile.registers[1],
         **constants,
         **destination.constants,
         "Operand": dtype,

@@ -60,8 +60,9 @@ class ResidentGemm(PatchConvolution):
 
     def seconds(self, units: int, device: Device) -> float:
         stored = cost.stored_bytes(self.destination, device)
-        on_chip = cost.resident_seconds(self.grid, stored, device, cost.prologue_steps(self.prologue))
-        return cost.with_traffic(self, units, on_chip, device)
+        return cost.resident_seconds(
+            self.grid, stored, self.bytes_moved, device, cost.prologue_steps(self.prologue)
+        )
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.hopper.reference import resident_gemm

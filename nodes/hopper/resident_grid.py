@@ -51,6 +51,11 @@ class ResidentGrid:
         return round_up(self.problem.group_in_channels, CHUNK)
 
     @property
+    def x_bytes(self) -> int:
+        x = self.problem.x
+        return x.size // x.shape[1] * self.terms * self.halves * self.term_bytes
+
+    @property
     def plane_stages(self) -> int:
         return ceil_div(self.terms * self.term_bytes, self.tile.line_bytes)
 

@@ -35,9 +35,6 @@ from graphconv.nodes.launch.tensor_maps import (
 
 # A byte for each quad of a block's consumers.
 _OVERFLOW_BYTES_PER_BLOCK = 64
-# The producer's warps apply the prologue.
-_PROLOGUE_REGISTERS = {"PRODUCER_REGISTERS": 56, "CONSUMER_REGISTERS": 224}
-PROLOGUE_BATCH = 2
 _MOST_MORE_BLOCKS = 1.05
 
 
@@ -187,7 +184,5 @@ class FusedWinograd(PatchConvolution):
             "STAGES": tile.stages,
             "PATCHES": tile.patches,
             "PATCH_BYTES": tile.patch_bytes,
-            "PROLOGUE_BATCH": PROLOGUE_BATCH,
-            **(_PROLOGUE_REGISTERS if self.prologue else {}),
         }
         return self.patch_launch("winograd_fused", constants, arguments, maps, overflows=self.scratch)

@@ -35,6 +35,19 @@ _FUNCTIONS = {
 }
 
 
+# As long as so many others take, since they pass through the narrow units for special functions.
+_SLOW_INSTRUCTIONS = 9
+_QUICK = frozenset(("add", "sub", "mul", "neg", "where_less", "where_equal", "abs", "fma"))
+
+
+@functools.lru_cache(maxsize=1024)
+def instruction_count(expression: Expression) -> int:
+    """Roughly, for the cost model."""
+    return sum(
+        1 if name in _QUICK else _SLOW_INSTRUCTIONS for name in expression.expanded(_FUNCTIONS).functions
+    )
+
+
 def declare_expression(name: str, expression: Expression, operand_lists: Mapping[str, Sequence[str]]) -> str:
     """A struct with `evaluate(values, numbers)`, and a list of Kinds under each of those names."""
     lists = (f"  using {title} = Kinds<{', '.join(kinds)}>;" for title, kinds in operand_lists.items())

@@ -162,6 +162,8 @@ def resident_tiles(problem: ConvProblem, term_bytes: int, halves: int, device: D
     )
     ranked = sorted(
         (grid for grid in grids if grid.is_valid),
-        key=lambda grid: cost.resident_seconds(grid, problem.y.dtype.itemsize, device),
+        key=lambda grid: cost.resident_seconds(
+            grid, problem.y.dtype.itemsize, grid.x_bytes + problem.y.nbytes, device
+        ),
     )
     return [grid.tile for grid in ranked]
