@@ -1,4 +1,4 @@
-// Depthwise convolution at stride 1, channels-last. A thread keeps POINTS neighbouring results along W for VEC_SIZE
+// Depthwise convolution, channels-last. A thread keeps POINTS neighbouring results along W for VEC_SIZE
 // channels, and slides the filter's row over them, so it loads and converts each value once for that row.
 #include "common/early_start.cuh"
 #include "common/epilogue.cuh"
@@ -13,14 +13,15 @@ struct Arguments {
   // read nearly the same values, which they then find in L1.
   Divider slab_packs, height, runs, depth, slabs;
   unsigned threads;
-  int source_size[3], padding[3], taps[2], dilation[2], result_width, tap_stride;
+  int source_size[3], padding[3], taps[2], dilation[2], stride[2], result_width, tap_stride;
 };
 
 using Sums = float[POINTS][VEC_SIZE];
 
-// `source` is at column `first` of a row, which may lie in the padding.
-inline void add_filter_row(const Arguments& args, const Source* source, int first, const Source* weights, Sums& sums) {
-  constexpr int WINDOW = POINTS + TAPS - 1;
+// `source` is at column `first` of a row, which may lie in the padding. A row of padding has no `width`.
+inline void add_filter_row(const Arguments& args, const Source* source, int first, int width, const Source* weights,
+                           Sums& sums) {
+  constexpr int WINDOW = (POINTS - 1) * STRIDE + TAPS;
   float filter[TAPS][VEC_SIZE];
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap, weights += args.tap_stride) {
@@ -31,7 +32,7 @@ inline void add_filter_row(const Arguments& args, const Source* source, int firs
   Pack<Source, VEC_SIZE> window[WINDOW] = {};
 #pragma unroll
   for (int column = 0; column < WINDOW; ++column, source += args.source_strides.space[2])
-    if (unsigned(first + column) < args.source_size[2]) window[column] = Pack<Source, VEC_SIZE>::load(source);
+    if (unsigned(first + column) < width) window[column] = Pack<Source, VEC_SIZE>::load(source);
 #pragma unroll
   for (int column = 0; column < WINDOW; ++column)
 #pragma unroll
@@ -39,7 +40,8 @@ inline void add_filter_row(const Arguments& args, const Source* source, int firs
       const float value = window[column][element];
 #pragma unroll
       for (int tap = 0; tap < TAPS; ++tap)
-        if (column >= tap && column - tap < POINTS) sums[column - tap][element] += value * filter[tap][element];
+        if (column >= tap && (column - tap) % STRIDE == 0 && (column - tap) / STRIDE < POINTS)
+          sums[(column - tap) / STRIDE][element] += value * filter[tap][element];
     }
 }
 
@@ -65,13 +67,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Source* weights = args.weights + channel;
 #pragma unroll 1
   for (int tap_d = 0; tap_d < (RANK > 2 ? args.taps[0] : 1); ++tap_d)
-#pragma unroll 1
-    for (int tap_h = 0; tap_h < (RANK > 1 ? args.taps[1] : 1); ++tap_h, weights += TAPS * args.tap_stride) {
-      const Point first(rest, d + tap_d * args.dilation[0] - args.padding[0],
-                        h + tap_h * args.dilation[1] - args.padding[1], w - args.padding[2]);
-      if (unsigned(first.at[0]) >= args.source_size[0] || unsigned(first.at[1]) >= args.source_size[1]) continue;
+#pragma unroll(UNROLLED_ROWS ? UNROLLED_ROWS : 1)
+    for (int tap_h = 0; tap_h < (UNROLLED_ROWS ? UNROLLED_ROWS : args.taps[1]);
+         ++tap_h, weights += TAPS * args.tap_stride) {
+      const Point first(rest, d * args.stride[0] + tap_d * args.dilation[0] - args.padding[0],
+                        h * args.stride[1] + tap_h * args.dilation[1] - args.padding[1], w * STRIDE - args.padding[2]);
+      const bool has_row = unsigned(first.at[0]) < args.source_size[0] & unsigned(first.at[1]) < args.source_size[1];
+      // With no branch between them, a short filter's rows are loaded together.
+      if (!UNROLLED_ROWS && !has_row) continue;
       const Source* source = args.source + first.offset(args.source_strides) + channel * args.source_strides.channel;
-      add_filter_row(args, source, first.at[2], weights, sums);
+      add_filter_row(args, source, first.at[2], has_row ? args.source_size[2] : 0, weights, sums);
     }
   store_run(args, Point(rest, d, h, w), channel, sums);
 }

@@ -78,9 +78,9 @@ struct alignas(64) TensorMap {
 
 // How wgmma finds lines in shared memory: their address, the steps between panels and groups of 8, and the swizzle.
 // A group may start at any line, as both the copy engine and wgmma take the swizzle from the address.
-inline int64 lines_at(unsigned address, unsigned group_lines = 8) {
+inline int64 lines_at(unsigned address, unsigned group_lines = 8, unsigned panel_lines = PANEL) {
   constexpr unsigned long long SWIZZLE = LINE_BYTES == 128 ? 1 : LINE_BYTES == 64 ? 2 : 3;
-  return (address & 0x3ffff) >> 4 | (TERMS_APART ? PANEL_BYTES >> 4 : 1ull) << 16 |
+  return (address & 0x3ffff) >> 4 | (TERMS_APART ? panel_lines * LINE_BYTES >> 4 : 1ull) << 16 |
          int64(group_lines * LINE_BYTES >> 4) << 32 | SWIZZLE << 62;
 }
 

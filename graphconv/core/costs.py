@@ -92,6 +92,7 @@ class GpuCosts(NamedTuple):
     hopper: HopperCosts
     hopper_gemm: HopperKernelCosts
     hopper_fused: HopperKernelCosts
+    hopper_patch_gradient: HopperKernelCosts
     hopper_resident: ResidentCosts
 
 

@@ -22,6 +22,7 @@ _FAMILIES = (
     (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
     (["implicit_gemm", "subpixel_implicit_gemm"], ["fp16", "bf16"], ["halo"]),
     (["implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["resident"]),
+    (["implicit_gemm"], ["fp16", "bf16"], ["patches"]),
     (["implicit_gemm"], ["int8_mma", "tf32_wgmma"]),
     (["implicit_gemm"], ["im2col", "col2im"], ["", "short"]),
     (["direct"], ["fp32", "int32"], ["", "repacked", "sliding"]),

@@ -40,7 +40,9 @@ def sliding_seconds(
     *slower, taps = problem.filter_shape
     rows = math.prod(slower)
     per_load = costs.sliding_load_instructions + (vec_size if problem.sources[0].dtype.itemsize == 2 else 0)
-    instructions = rows * (points * taps * vec_size + (points + 2 * taps - 1) * per_load)
+    instructions = rows * (
+        points * taps * vec_size + ((points - 1) * problem.stride[-1] + 2 * taps) * per_load
+    )
     instructions += points * costs.sliding_point_instructions + costs.sliding_start_instructions
     threads = round_up(threads, block_threads * device.processors)
     return math.hypot(2 * instructions * threads / device.fp32_flops, rows * costs.load_seconds)

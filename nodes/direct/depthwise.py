@@ -20,6 +20,7 @@ _RUN_LENGTHS = (4, 7, 8, 14)
 # A thread holds a run's sums and a filter's row in registers, for each of its channels.
 _MOST_POINTS_AND_TAPS = 21
 _RESIDENT_BLOCKS = 3
+_MOST_UNROLLED_ROWS = 3
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
 
@@ -27,7 +28,9 @@ _SECTOR_BYTES = 32
 def run_lengths(problem: ConvProblem) -> list[int]:
     """How many results along W a thread may take. There are none where the kernel does not apply."""
     source, taps = problem.sources[0], problem.filter_shape[-1]
-    slides = {*problem.stride, problem.dilation[-1]} == {1} and taps > 1
+    stride = problem.stride[-1]
+    is_forward = problem.direction is Direction.FORWARD or set(problem.stride) == {1}
+    slides = is_forward and problem.dilation[-1] == 1 and taps > stride
     applies = (
         problem.direction is not Direction.BACKWARD_WEIGHTS
         and geometry.group_channels(problem) == (1, 1)
@@ -35,7 +38,9 @@ def run_lengths(problem: ConvProblem) -> list[int]:
         and source.dtype is not DType.INT8
     )
     return [
-        points for points in _RUN_LENGTHS if applies and slides and points + taps <= _MOST_POINTS_AND_TAPS
+        points
+        for points in _RUN_LENGTHS
+        if applies and slides and points * stride + taps <= _MOST_POINTS_AND_TAPS
     ]
 
 
@@ -72,6 +77,7 @@ class _Arguments(ctypes.Structure):
         ("padding", ctypes.c_int32 * 3),
         ("taps", ctypes.c_int32 * 2),
         ("dilation", ctypes.c_int32 * 2),
+        ("stride", ctypes.c_int32 * 2),
         ("result_width", ctypes.c_int32),
         ("tap_stride", ctypes.c_int32),
     )
@@ -105,11 +111,14 @@ class SlidingDepthwise(DirectNode):
         if slab * source.dtype.itemsize < _SECTOR_BYTES:
             slab = channels
         depth, height, width = geometry.three_axes(result.shape[2:], 1)
+        rows = geometry.three_axes(problem.filter_shape, 1)[1]
         constants = {
             **self.writer.constants,
             "Source": source.dtype,
             "RANK": problem.rank,
             "TAPS": problem.filter_shape[-1],
+            "STRIDE": problem.stride[-1],
+            "UNROLLED_ROWS": rows if rows <= _MOST_UNROLLED_ROWS else 0,
             "POINTS": self.points,
             "VEC_SIZE": vec_size,
             "RESULT_VEC_SIZE": result_vec_size,
@@ -130,6 +139,7 @@ class SlidingDepthwise(DirectNode):
             padding=geometry.three_axes(padding, 0),
             taps=geometry.three_axes(problem.filter_shape, 1)[:2],
             dilation=geometry.three_axes(problem.dilation, 1)[:2],
+            stride=geometry.three_axes(problem.stride, 1)[:2],
             result_width=width,
             tap_stride=tap_stride,
         )

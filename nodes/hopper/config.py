@@ -159,3 +159,30 @@ class ResidentTile(Tile):
 
     def holds_sums(self, product_columns: int) -> bool:
         return self.block_rows * product_columns <= _MOST_SUMS_PER_THREAD[self.consumers] * WARPGROUP
+
+
+@dataclass(frozen=True)
+class GradientTile(Tile):
+    """For cuda_kernels/hopper/hopper_patch_weights.cu. A line holds a job's `block_columns` channels."""
+
+    block_depth: int
+    block_height: int  # 1 for a piece of a row; else the tile is 8 points wide
+    block_width: int
+    warpgroups: int
+    splits: int
+
+    @property
+    def consumers(self) -> int:
+        return self.warpgroups
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        return self.block_depth, self.block_height, self.block_width
+
+    def stages(self, stage_bytes: int) -> int:
+        return self._stages(stage_bytes)
+
+    def is_valid(self, stage_bytes: int, row_blocks: int, product_columns: int) -> bool:
+        sums = round_up(row_blocks, self.consumers) * 64 * product_columns
+        is_shared = row_blocks >= self.consumers and product_columns <= BLOCK_COLUMNS[-1]
+        return is_shared and self._is_valid(self.stages(stage_bytes), sums)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.fusion import FusedExpression
     from graphconv.nodes.hopper.gemm import StackShape
     from graphconv.nodes.hopper.launch import Destination
+    from graphconv.nodes.hopper.patch_gradient import GradientGrid
     from graphconv.nodes.hopper.resident_grid import ResidentGrid
 
 _PRODUCTS_PER_CYCLE = 2048
@@ -112,6 +113,16 @@ def resident_seconds(
         overlapped(on_chip * cycle, (bytes_moved + again) * costs.traffic_factor / device.bandwidth)
         + start * cycle
     )
+
+
+def patch_gradient_seconds(grid: GradientGrid, splits: int, device: Device) -> float:
+    costs, kernel, tile = device.gpu_costs.hopper, device.gpu_costs.hopper_patch_gradient, grid.tile
+    columns = max(grid.product_columns, costs.halo_row_columns + grid.product_columns / 2)
+    products = 64 * grid.row_blocks * columns * math.prod(tile.size) / _PRODUCTS_PER_CYCLE
+    copies = sum(grid.box_bytes) * costs.copy_cycles_per_byte
+    stage = overlapped(products * kernel.product, copies) + kernel.stage_cycles
+    cycles = ceil_div(grid.summed_tiles, splits) * stage
+    return _seconds(kernel, math.prod(grid.channel_blocks) * splits, cycles, tile, device)
 
 
 def prologue_steps(prologue: FusedExpression) -> int:

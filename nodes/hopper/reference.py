@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.batched_gemm import HopperBatchedGemm
     from graphconv.nodes.hopper.convolution import HopperConvolution
     from graphconv.nodes.hopper.implicit_gemm import HopperImplicitGemm
+    from graphconv.nodes.hopper.patch_gradient import PatchWeightGradient
     from graphconv.nodes.hopper.patches import PatchConvolution
     from graphconv.nodes.hopper.resident import ResidentGemm
     from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
@@ -77,6 +78,17 @@ def weight_gradient(node: HopperWeightGradient, memory: Memory, span: Span) -> N
     for part in range(writer.splits):
         own = np.where(point_numbers(problem.y) // node.shape.tap_terms == part, dy, 0.0)
         write_result(writer, memory, unscaled(node, memory, sums_of_halves(problem, x, own)), part)
+
+
+def patch_gradient(node: PatchWeightGradient, memory: Memory, span: Span) -> None:
+    """As if the last part of the sum had got every tile."""
+    problem = node.problem
+    dy = unpacked(memory, node.left, 1, problem.group_out_channels, split=False, has_map=True)
+    x = unpacked(memory, node.right, 1, problem.group_in_channels, split=False, has_map=True)
+    *others, last = range(node.writer.splits)
+    for part in others:
+        write_result(node.writer, memory, np.zeros(problem.w.shape), part)
+    write_result(node.writer, memory, unscaled(node, memory, sums_of_halves(problem, x, dy)), last)
 
 
 def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:

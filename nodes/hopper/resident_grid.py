@@ -9,12 +9,11 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape
 from graphconv.nodes.gemm.operand_pack import CHUNK
-from graphconv.nodes.hopper.config import SHARED_BYTES, SWIZZLE_PERIOD, ResidentTile
+from graphconv.nodes.hopper.config import BLOCK_COLUMNS, SHARED_BYTES, SWIZZLE_PERIOD, ResidentTile
 from graphconv.nodes.launch.tensor_maps import LONGEST_BOX
 
 # The rows of a product that wgmma finds side by side.
 RUN_POINTS = 8
-_WIDEST_PRODUCT = 256
 _FEWEST_STAGES, _MOST_STAGES = 2, 8
 # A prologue marks the lines of a patch in 32 turns of 2 KiB.
 _LARGEST_PATCH = 64 << 10
@@ -25,6 +24,11 @@ def arranged(values: Iterable[int], fill: int, *, rolls_rows: bool) -> Shape:
     """Along D, H and W, where D is the axis that the kernel rolls along."""
     values = tuple(values)
     return (values[0], fill, values[1]) if rolls_rows else (fill,) * (3 - len(values)) + values
+
+
+def patch_of(tile: Shape, taps: Shape, dilation: Shape) -> Shape:
+    """The size of what a tile reads."""
+    return tuple(size + (count - 1) * step for size, count, step in zip(tile, taps, dilation, strict=True))
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,7 @@ class ResidentGrid:
 
     @functools.cached_property
     def patch(self) -> Shape:
-        axes = zip(self.tile.size, self.taps[1:], self.arranged(self.problem.dilation, 1)[1:], strict=True)
-        return tuple(size + (taps - 1) * step for size, taps, step in axes)
+        return patch_of(self.tile.size, self.taps[1:], self.arranged(self.problem.dilation, 1)[1:])
 
     @property
     def patch_bytes(self) -> int:
@@ -92,7 +95,7 @@ class ResidentGrid:
     def is_valid(self) -> bool:
         return (
             (self.taps[0] == 1 or self.arranged(self.problem.dilation, 1)[0] == 1)
-            and self.product_columns <= _WIDEST_PRODUCT
+            and self.product_columns <= BLOCK_COLUMNS[-1]
             and self.tile.holds_sums(self.product_columns)
             and max(self.patch) <= LONGEST_BOX
             and self.patch_bytes <= _LARGEST_PATCH

@@ -89,6 +89,9 @@ GRAPHS = {
     "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
     "implicit gemm gradients": gradients("implicit_gemm_split", "float32", NCHW, stride=2),
     "wide gradients": gradients("implicit_gemm", "float16", NHWC, channels=256),
+    "thin gradients": gradients(
+        ["implicit_gemm_fp16_patches", "implicit_gemm_fp16_resident", "direct"], "float16", NHWC, channels=32
+    ),
     "implicit gemm int8": gradients("implicit_gemm", "int8", NHWC, groups=2),
     "fused winograd": convolution(
         ["winograd_fused", "direct"], "float16", NHWC, shape=(8, 64, 32, 32), tail="relu"

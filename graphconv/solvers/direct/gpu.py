@@ -114,7 +114,7 @@ class RepackedVariant(DirectVariant):
 
 @dataclass(frozen=True)
 class SlidingVariant(DirectVariant):
-    """Depthwise at stride 1, with `points` results along W to a thread."""
+    """Depthwise, with `points` results along W to a thread."""
 
     points: int
 

@@ -19,6 +19,7 @@ from graphconv.numerics.summation import SPLIT_ERROR, SUM_ERROR, tensor_core_err
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.implicit_gemm.hopper import hopper_variants
 from graphconv.solvers.implicit_gemm.hopper_weights import hopper_weights_variants
+from graphconv.solvers.implicit_gemm.patch_weights import patch_weights_variants
 from graphconv.solvers.implicit_gemm.resident import resident_variants
 from graphconv.solvers.operands.packing import FORMS, OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.operands.rearranging import swapped_filters
@@ -153,6 +154,7 @@ class GpuImplicitGemm(Solver):
         yield from hopper_variants(problem, device)
         yield from resident_variants(problem, device)
         yield from hopper_weights_variants(problem, device)
+        yield from patch_weights_variants(problem, device)
 
 
 def ranked_configs(problem: ConvProblem, device: Device, form: OperandForm) -> list[GemmConfig]:

@@ -17,6 +17,7 @@ from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Span
 from graphconv.nodes.hopper.batched_gemm import HopperBatchedGemm
 from graphconv.nodes.hopper.implicit_gemm import HopperImplicitGemm
+from graphconv.nodes.hopper.patch_gradient import PatchWeightGradient
 from graphconv.nodes.hopper.resident import ResidentGemm
 from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
 from graphconv.nodes.hopper.winograd_fused import FusedWinograd
@@ -26,7 +27,14 @@ from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.nodes.hopper.graphs import ALGORITHMS, GRAPHS
 
 H100 = PRESETS["h100"]
-HopperNode = HopperBatchedGemm | HopperImplicitGemm | HopperWeightGradient | FusedWinograd | ResidentGemm
+HopperNode = (
+    HopperBatchedGemm
+    | HopperImplicitGemm
+    | HopperWeightGradient
+    | FusedWinograd
+    | ResidentGemm
+    | PatchWeightGradient
+)
 FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 # cuTensorMapEncodeIm2col's, by the number of spatial axes.
 CORNER_BOUNDS = {1: 32768, 2: 128, 3: 16}
@@ -65,7 +73,7 @@ def check_launch(launch, device):
     assert launch.shared_bytes <= device.shared_memory_bytes
     for tensor_map in launch.tensor_maps.values():
         check_map(tensor_map)
-    if launch.kernel.name != "hopper_gemm_weights":  # a barrier that expects other bytes never completes
+    if not launch.kernel.name.endswith("_weights"):  # a barrier that expects other bytes never completes
         box = next(each for name, each in launch.tensor_maps.items() if name in ("u", "w", "right")).box
         assert math.prod(box[:-1]) * constants["CLUSTER"] == constants["COPIED_COLUMNS"]
     if (vec_size := constants["VEC_SIZE"]) > 1:
@@ -156,7 +164,13 @@ def test_random_problems(processors):
     rng, device = random.Random(processors), dataclasses.replace(H100, processors=processors)
     problems = [problem for _ in range(15) for problem in random_problems(rng)]
     kernels = set().union(*(check_problem(problem, device, rng) for problem in problems))
-    assert kernels == {"hopper_gemm", "hopper_gemm_weights", "hopper_resident", "winograd_fused"}
+    assert kernels == {
+        "hopper_gemm",
+        "hopper_gemm_weights",
+        "hopper_patch_weights",
+        "hopper_resident",
+        "winograd_fused",
+    }
 
 
 @pytest.mark.parametrize(
