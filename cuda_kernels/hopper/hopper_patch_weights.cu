@@ -3,6 +3,7 @@
 // A job sums all the taps of BLOCK_COLUMNS input and as many output channels, over a share of the tiles. So few
 // channels would not fill a product, so taps fill it up. Its rows are x at one or two taps within a plane, and its
 // columns dy in each of the planes that the taps along the depth pair with that one. Terms are a tile's points.
+#include "common/guarded.cuh"
 #include "hopper/hopper_store.cuh"
 
 // The host may tell an image's rows as planes. The struct mirrors nodes/hopper/patch_gradient.py.
@@ -113,7 +114,7 @@ inline void store_block(const Arguments& args, const Job& job, int tap, const fl
                 filter = job.first_filter + column % BLOCK_COLUMNS + lane_index() % 4 * 2;
       const Point weight(filter, PLANE_TAPS - 1 - column / BLOCK_COLUMNS, tap_row, tap_column);
       const float sum = unscaled(sums[sum_index(half, own)], dy_exponent, x_exponent);
-      if (filter < args.filters) Pack<Result, 1>::rounded({sum}).store(first + weight.offset(destination.strides));
+      store_if(filter < args.filters, first + weight.offset(destination.strides), sum);
     }
   }
 }

@@ -45,7 +45,7 @@ def test_a_depthwise_layer_slides_in_runs_that_suit_its_width(width, points):
 
 
 @pytest.mark.parametrize(
-    "other", [{"stride": 2}, {"dilation": 2}, {"channels_last": False}, {"dtype": "int8"}], ids=str
+    "other", [{"stride": 5}, {"dilation": 2}, {"channels_last": False}, {"dtype": "int8"}], ids=str
 )
 def test_other_layers_do_not_slide(other):
     assert chosen((64, 96, 32, 32), (5, 5), **other).name != SLIDING
@@ -64,6 +64,18 @@ def test_against_the_reference(monkeypatch, name, x_shape, filter_shape, geometr
     assert taken.estimate.variant.settings == {"points": points}
     assert_within(error, tolerance)
     assert error.l2 <= max(SAFETY_FACTOR * taken.error, 3e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("filter_shape", "stride"), [((3, 3), 2), ((5, 5), (1, 2)), ((2, 4, 7), (2, 3, 3))], ids=str
+)
+def test_strides(filter_shape, stride):
+    error, _ = problem_error(
+        "forward", (2, 24, *[23] * len(filter_shape)), (24, 1, *filter_shape), "float16", "cuda",
+        channels_last=True, geometry={"groups": 24, "padding": 1, "stride": stride}, algorithm=SLIDING,
+    )  # fmt: skip
+    assert_within(error, 1e-3)
 
 
 @pytest.mark.gpu
