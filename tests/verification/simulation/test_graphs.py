@@ -167,6 +167,11 @@ EVERY_KERNEL = {
     "mma": (training_step("implicit_gemm_split_mma", True), {}, 1e-5),
     "wgmma": (training_step("implicit_gemm_split_wgmma", False, channels=64), {}, 1e-5),
     "fused": (training_step("winograd_fused", True, channels=32, for_weights="direct"), {}, 2e-3),
+    "thin": (
+        training_step("implicit_gemm_tf32_resident", True, for_weights="implicit_gemm_fp16_patches"),
+        {},
+        1e-3,
+    ),
     "packed taps": (first_layer(), {}, 1e-3),
     "direct": (training_step("direct", False, groups=2), {}, 1e-5),
     "sliding": (training_step("direct_fp32_sliding", True, groups=16, for_weights="direct"), {}, 1e-5),
