@@ -35,6 +35,9 @@ class WarpMoments {
   template <int SETS>
   void add(const Stored (&results)[SETS], unsigned (&samples)[2 * SETS], int first_channel, int columns) {
     constexpr int ROWS = 2 * SETS;
+    if (GATHERS_MOMENTS && parts_.samples == 1)  // a batch norm takes all samples as one
+#pragma unroll
+      for (unsigned& sample : samples) sample = sample == NO_SAMPLE ? NO_SAMPLE : 0;
 #pragma unroll 1
     while (GATHERS_MOMENTS) {
       unsigned lowest = NO_SAMPLE, own_count = 0;

@@ -86,11 +86,16 @@ class HopperConvolution(ImplicitGemmNode):
         y = self.writer.result.spec
         if statistic is not Statistic.MOMENTS or y.dtype.itemsize > 2:
             return "gathers only the moments of a 16-bit result"
-        if not is_same_tensor(self.writer.result, result):
+        whole = self.writer.result
+        if result.spec.shape[0] == 1 < y.shape[0] and y.channels_last:  # a batch norm joins the samples
+            whole = whole.view((1, y.shape[1], y.size // y.shape[1]), (0, 1, y.strides[-1]))
+        if not is_same_tensor(whole, result):
             return "gathers moments only of its whole result"
         parts = self.blocks * self.tile.consumers * WARPGROUP // WARP
-        shape = (y.shape[0], parts, y.shape[1])
+        shape = (result.spec.shape[0], parts, y.shape[1])
         if y.size < FEWEST_POINTS_PER_PART * shape[0] * parts * shape[2]:
             return "gathers moments only where each sample is large"
+        if self.moments and self.moments.means.spec.shape != shape:
+            return "already gathers other moments"
         moments = self.moments or GatheredMoments.new(new_buffer, shape, counts_shape=shape)
         return replace(self, moments=moments), moments

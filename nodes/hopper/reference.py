@@ -154,7 +154,8 @@ def _write_results(node: HopperConvolution, memory: Memory, sums: Float64) -> No
         second = node.second.result.view(result.spec.shape, result.spec.strides)
         store(memory, second, node.second.fused.evaluate(memory, y))
     if node.moments:  # as if the last warp had got every row
-        points = y.reshape(*y.shape[:2], -1)
+        joined = y.swapaxes(0, 1)[None] if node.moments.means.spec.shape[0] == 1 else y
+        points = joined.reshape(*joined.shape[:2], -1)
         found = points.mean(axis=2), points.var(axis=2), np.array(points.shape[2])
         for buffer, values in zip(map(as_dense, node.moments), found, strict=True):
             store(memory, buffer, np.zeros(()))
