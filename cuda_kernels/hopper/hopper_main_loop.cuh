@@ -130,7 +130,7 @@ template <class Arguments> inline void run_gemm(const Arguments& args) {
         WarpMoments moments(args.destination);
         for_each_tile(args.tiles,
                       [&](unsigned index) { compute_tile(args, Tile(args, index), consumer, stages, moments); });
-        moments.store();
+        moments.finish();
         leave_together();
       });
 }

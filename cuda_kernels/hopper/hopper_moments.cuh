@@ -1,5 +1,6 @@
 // A norm's moments, gathered from the results in a warp's registers. Each warp of the grid makes one part of each
-// sample, from whatever rows come its way, and no other warp touches that part. So the bits never vary.
+// sample, from whatever rows come its way, and no other warp touches that part. In the end each block joins its
+// warps' parts in their order, which leaves the norm few to read. So the bits never vary.
 #pragma once
 #include "hopper/hopper_store.cuh"
 
@@ -56,15 +57,19 @@ class WarpMoments {
     }
   }
 
-  void store() const {
-    if (!GATHERS_MOMENTS || sample_ == NO_SAMPLE) return;
-    const int64 first = own_part(sample_) + first_channel_;
-#pragma unroll
-    for (int held = 0; held < HELD; ++held)
-      if (column(held) < columns_) write(first + column(held), count_, means_[held], quotient(squares_[held], count_));
+  // All the consumers' threads must call it.
+  void finish() const {
+    if constexpr (GATHERS_MOMENTS) {
+      store();
+      asm volatile("bar.sync %0, %1;" ::"n"(1 + CONSUMERS), "n"(WARPS * WARP) : "memory");
+#pragma unroll 1
+      for (unsigned index = threadIdx.x; index < parts_.samples * parts_.channels; index += WARPS * WARP)
+        join_warps(index / parts_.channels, index % parts_.channels);
+    }
   }
 
  private:
+  static constexpr int WARPS = CONSUMERS * WARPGROUP / WARP;
   static constexpr int HELD = ceil_div(BLOCK_COLUMNS, WARP);  // columns of a lane
 
   static int column(int held) {
@@ -72,9 +77,36 @@ class WarpMoments {
     return pack_column(index / VEC_SIZE) + index % VEC_SIZE;
   }
 
-  int64 own_part(unsigned sample) const {
-    constexpr int WARPS = CONSUMERS * WARPGROUP / WARP;
-    return ((int64(sample) * gridDim.x + blockIdx.x) * WARPS + threadIdx.x / WARP) * parts_.channels;
+  int64 part_of(unsigned warp, unsigned sample) const {
+    return ((int64(warp) * parts_.samples + sample) * gridDim.x + blockIdx.x) * parts_.channels;
+  }
+
+  int64 own_part(unsigned sample) const { return part_of(threadIdx.x / WARP, sample); }
+
+  void store() const {
+    if (sample_ == NO_SAMPLE) return;
+    const int64 first = own_part(sample_) + first_channel_;
+#pragma unroll
+    for (int held = 0; held < HELD; ++held)
+      if (column(held) < columns_) write(first + column(held), count_, means_[held], quotient(squares_[held], count_));
+  }
+
+  // Into the first warp's part.
+  void join_warps(unsigned sample, int channel) const {
+    float counts[WARPS], means[WARPS], variances[WARPS], count = 0.0f, mean = 0.0f, squares = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      const int64 at = part_of(warp, sample) + channel;
+      counts[warp] = parts_.counts[at], means[warp] = parts_.means[at], variances[warp] = parts_.variances[at];
+    }
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      const float share = quotient(counts[warp], fmaxf(count + counts[warp], 1.0f)), distance = means[warp] - mean;
+      mean += distance * share;
+      squares += counts[warp] * variances[warp] + distance * (count * share) * distance;
+      count += counts[warp];
+    }
+    write(part_of(0, sample) + channel, count, mean, quotient(squares, fmaxf(count, 1.0f)));
   }
 
   void write(int64 at, float count, float mean, float variance) const {

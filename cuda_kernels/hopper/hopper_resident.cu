@@ -288,6 +288,6 @@ HOPPER_KERNEL hopper_resident(const __grid_constant__ Arguments args) {
         filters_landed().wait(0);
         for_each_strip(args, consumer,
                        [&](const Strip& strip) { compute_strip(args, strip, consumer, patches, moments); });
-        moments.store();
+        moments.finish();
       });
 }

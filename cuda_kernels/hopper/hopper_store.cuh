@@ -3,7 +3,7 @@
 #include "common/epilogue.cuh"
 #include "hopper/hopper_pipeline.cuh"
 
-// Dense (samples, parts, channels).
+// Dense (warps, samples, blocks, channels).
 struct MomentParts {
   float *means, *variances, *counts;
   int samples, channels;

@@ -379,6 +379,6 @@ HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {
           for_each_tile(args.tiles,
                         [&](unsigned index) { compute_block(args, index, consumer, halved, rings, moments); });
         });
-        moments.store();
+        moments.finish();
       });
 }

@@ -56,6 +56,7 @@ class HopperCosts(NamedTuple):
     fused_conflict_cycles: float
     fused_copy_factor: float
     prologue_cycles: float
+    fused_prologue_cycles: float
 
 
 class HopperKernelCosts(NamedTuple):
@@ -71,16 +72,11 @@ class ResidentCosts(NamedTuple):
     column_cycles: float
     row_columns: float
     line_cycles: float
-    copy_cycles_per_byte: float
-    shared_cycles_per_byte: float
+    store_cycles_per_byte: float
     plane_cycles: float
     stage_cycles: float
-    store_cycles_per_byte: float
-    idleness: float
     reread_share: float
-    traffic_factor: float
     start_cycles: float
-    filter_cycles_per_byte: float
 
 
 class GpuCosts(NamedTuple):

@@ -1,5 +1,6 @@
 """What the Hopper convolutions can do besides storing their result: a second result, and a norm's moments."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ class HopperConvolution(ImplicitGemmNode):
     @property
     def bytes_moved(self) -> int:
         second = self.second.result.spec.nbytes if self.second else 0
-        return super().bytes_moved + second + sum(each.spec.nbytes for each in self.moments or ())
+        return super().bytes_moved + second + sum(each.storage.spec.nbytes for each in self.moments or ())
 
     def with_epilogue(self, result: Buffer, epilogue: FusedExpression) -> Node | str:
         if self.second or self.moments:
@@ -91,11 +92,17 @@ class HopperConvolution(ImplicitGemmNode):
             whole = whole.view((1, y.shape[1], y.size // y.shape[1]), (0, 1, y.strides[-1]))
         if not is_same_tensor(whole, result):
             return "gathers moments only of its whole result"
-        parts = self.blocks * self.tile.consumers * WARPGROUP // WARP
-        shape = (result.spec.shape[0], parts, y.shape[1])
-        if y.size < FEWEST_POINTS_PER_PART * shape[0] * parts * shape[2]:
+        warps, shape = (
+            self.tile.consumers * WARPGROUP // WARP,
+            (result.spec.shape[0], self.blocks, y.shape[1]),
+        )
+        if y.size < FEWEST_POINTS_PER_PART * warps * math.prod(shape):
             return "gathers moments only where each sample is large"
         if self.moments and self.moments.means.spec.shape != shape:
             return "already gathers other moments"
-        moments = self.moments or GatheredMoments.new(new_buffer, shape, counts_shape=shape)
+        # Each warp has parts of its own, and the first one's end up as the whole block's.
+        moments = self.moments or GatheredMoments._make(
+            each.view(shape, each.spec.strides[1:])
+            for each in GatheredMoments.new(new_buffer, (warps, *shape), counts_shape=(warps, *shape))
+        )
         return replace(self, moments=moments), moments

@@ -79,7 +79,9 @@ def fused_seconds(
         * costs.fused_copy_factor
     )
     cycles = stages * max(products * kernel.product + loads + kernel.stage_cycles, copies) + store
-    cycles += stages / width * tile.PATCH_LINES * tile.stage_terms * prologue * costs.prologue_cycles
+    if prologue:
+        each = prologue * costs.prologue_cycles + costs.fused_prologue_cycles
+        cycles += stages / width * tile.PATCH_LINES * tile.stage_terms * each
     return _seconds(kernel, cluster_tiles(problem, grid, tile), cycles, tile, device)
 
 
@@ -92,27 +94,18 @@ def resident_seconds(
     columns = overlapped(grid.product_columns, costs.row_columns + grid.product_columns / 2)
     lines = math.prod(grid.patch) * grid.plane_stages * grid.halves
     applied = lines * tile.line_bytes / grid.term_bytes * prologue * device.gpu_costs.hopper.prologue_cycles
-    stored = tile.block_rows * tile.block_columns * result_bytes
     # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
-    shared = overlapped(
-        products * columns * costs.column_cycles + applied,
-        lines * (costs.line_cycles + tile.line_bytes * costs.copy_cycles_per_byte),
-    )
-    shared += stored * costs.shared_cycles_per_byte
-    own = costs.plane_cycles + grid.plane_stages * costs.stage_cycles + stored * costs.store_cycles_per_byte
-    strips = ceil_div(grid.strips * grid.column_blocks, grid.blocks)
-    consumers = min(tile.consumers, strips)
-    rounds = strips / consumers + costs.idleness * (-strips % consumers) / consumers
-    planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes)
-    on_chip = rounds * (planes + grid.taps[0] - 1) * overlapped(consumers * shared, shared + own + applied)
-    # Strips that follow one another along the depth read the planes between them at different times.
-    again = grid.x_bytes * (grid.taps[0] - 1) / planes * costs.reread_share
-    start = costs.start_cycles + grid.filter_bytes * costs.filter_cycles_per_byte
+    shared = overlapped(products * columns * costs.column_cycles + applied, lines * costs.line_cycles)
+    shared += tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
+    own = costs.plane_cycles + grid.plane_stages * costs.stage_cycles + applied
+    strips = grid.strips * grid.column_blocks
+    block_strips = ceil_div(strips, grid.blocks)
+    consumers = min(tile.consumers, block_strips)
+    planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes) + grid.taps[0] - 1
+    on_chip = block_strips / consumers * planes * overlapped(consumers * shared, shared + own)
+    again = max(strips * planes * lines * tile.line_bytes - grid.x_bytes, 0) * costs.reread_share
     cycle = _cycle_seconds(device)
-    return (
-        overlapped(on_chip * cycle, (bytes_moved + again) * costs.traffic_factor / device.bandwidth)
-        + start * cycle
-    )
+    return overlapped(on_chip * cycle, (bytes_moved + again) / device.bandwidth) + costs.start_cycles * cycle
 
 
 def patch_gradient_seconds(grid: GradientGrid, splits: int, device: Device) -> float:

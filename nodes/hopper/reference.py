@@ -153,7 +153,7 @@ def _write_results(node: HopperConvolution, memory: Memory, sums: Float64) -> No
     if node.second:
         second = node.second.result.view(result.spec.shape, result.spec.strides)
         store(memory, second, node.second.fused.evaluate(memory, y))
-    if node.moments:  # as if the last warp had got every row
+    if node.moments:  # as if the last block had got every row
         joined = y.swapaxes(0, 1)[None] if node.moments.means.spec.shape[0] == 1 else y
         points = joined.reshape(*joined.shape[:2], -1)
         found = points.mean(axis=2), points.var(axis=2), np.array(points.shape[2])

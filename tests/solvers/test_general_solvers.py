@@ -23,8 +23,12 @@ from tests.harness import (
 # Hopper's kernel has tests of its own.
 PORTABLE = [
     "implicit_gemm",
-    *(f"-implicit_gemm_{form}_wgmma" for form in ("split", "tf32", "fp16", "bf16")),
-    *(f"-implicit_gemm_{form}_halo" for form in ("fp16", "bf16")),
+    *(
+        f"-implicit_gemm_{form}_{kernel}"
+        for form in ("split", "tf32", "fp16", "bf16")
+        for kernel in ("wgmma", "resident")
+    ),
+    *(f"-implicit_gemm_{form}_{kernel}" for form in ("fp16", "bf16") for kernel in ("halo", "patches")),
 ]
 
 both_solvers = pytest.mark.parametrize("solver", [PORTABLE, "direct"], ids=["implicit_gemm", "direct"])

@@ -355,8 +355,16 @@ def test_within_graphs(case, algorithm):
     assert_matches_reference(graph, run_poisoned(plan, inputs, "cuda"), inputs, 1e-3)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
-@pytest.mark.parametrize("processors", [1, 3])
+# A resident filter of that size needs several blocks.
+@pytest.mark.parametrize(
+    ("processors", "algorithm"),
+    [
+        (count, name)
+        for count in (1, 3)
+        for kernel, name in ALGORITHMS.items()
+        if (count, kernel) != (1, "resident")
+    ],
+)
 def test_very_few_multiprocessors(monkeypatch, processors, algorithm):
     few = dataclasses.replace(find_gpu(0), processors=processors)
     monkeypatch.setattr("graphconv.api.plans.resolve_device", lambda *_: few)

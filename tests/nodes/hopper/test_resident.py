@@ -76,3 +76,13 @@ def test_each_form_errs_as_predicted(direction, form, name):
 def test_where_it_is_not_offered(w_shape, options):
     plan = gcv.plan(graph_of(gcv.Graph.conv, (1, 64, 8, 50), w_shape, options), device="h100")
     assert not any("resident" in offer.name for offer in plan._schedule.choices[0].request.offers)
+
+
+@pytest.mark.parametrize(("channels", "is_fused"), [(32, True), (256, False)])
+def test_a_norm_is_a_prologue_only_where_that_pays(channels, is_fused):
+    graph = gcv.Graph()
+    x = graph.input("x", (1, channels, 512, 512), "bfloat16", channels_last=True)
+    w = graph.constant("w", shape=(channels, channels, 3, 3), dtype="bfloat16")
+    graph.output("y", graph.conv(graph.silu(graph.group_norm(x, 8, name="norm")), w, padding=1))
+    dag = gcv.plan(graph, device="h100", algorithm=["implicit_gemm", "winograd_fused"]).dag
+    assert ("norm.elementwise" not in dag) == is_fused

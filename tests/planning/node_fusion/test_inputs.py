@@ -2,6 +2,7 @@
 
 import pytest
 
+from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import FusedTile, ResidentTile
 from graphconv.planning.passes import concatenation
 from graphconv.runtime.executor import random_array
@@ -21,6 +22,12 @@ FUSED, RESIDENT, STAGED, FOLDED = (
     "winograd_1x2x2_fp16_m32_folded",
 )
 SHAPES = {"1-D": (2, 64, 301), "2-D": (3, 40, 23, 70), "3-D": (2, 32, 5, 17, 10)}
+
+
+@pytest.fixture(autouse=True)
+def free_prologues(monkeypatch):
+    """Whether one pays depends on the GPU."""
+    monkeypatch.setattr(cost, "prologue_steps", lambda _: 0)
 
 
 def checked(gpu, net, y, algorithm):
