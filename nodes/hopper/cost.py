@@ -91,7 +91,7 @@ def resident_seconds(
     costs, tile = device.gpu_costs.hopper_resident, grid.tile
     steps = grid.plane_stages * tile.line_bytes // _STEP_BYTES
     products = math.prod(grid.taps[1:]) * steps * tile.row_tiles * (2 * grid.halves - 1)
-    columns = overlapped(grid.product_columns, costs.row_columns + grid.product_columns / 2)
+    columns = max(grid.product_columns, costs.row_columns + grid.product_columns / 2)
     lines = math.prod(grid.patch) * grid.plane_stages * grid.halves
     applied = lines * tile.line_bytes / grid.term_bytes * prologue * device.gpu_costs.hopper.prologue_cycles
     # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
@@ -102,6 +102,7 @@ def resident_seconds(
     block_strips = ceil_div(strips, grid.blocks)
     consumers = min(tile.consumers, block_strips)
     planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes) + grid.taps[0] - 1
+    planes = min(planes, grid.arranged(grid.problem.x.shape[2:], 1)[0])  # those of padding are skipped
     on_chip = block_strips / consumers * planes * overlapped(consumers * shared, shared + own)
     again = max(strips * planes * lines * tile.line_bytes - grid.x_bytes, 0) * costs.reread_share
     cycle = _cycle_seconds(device)
