@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,9 +23,12 @@ from graphconv.runtime.cpu.walking import (
     RELEASE,
     SEAT_BYTES,
     SEATS,
+    TICKS_PER_MICROSECOND,
+    YIELD,
     Visit,
     join_in,
     lead,
+    read_counter,
     serve,
     take_slices,
 )
@@ -39,6 +43,10 @@ class Crew:
         # Python's own locks are the one way to sleep that every system has. They need no GIL.
         for field, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
             self._words[field // WORD_BYTES] = _address_of(ctypes.pythonapi[name])
+        self._words[YIELD // WORD_BYTES] = _address_of(
+            ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+        )
+        self._words[TICKS_PER_MICROSECOND // WORD_BYTES] = _ticks_per_microsecond()
         self._address, self._size = self._words.ctypes.data, 0
         self._work, self._serve, self._lead = take_slices(), serve(), lead()
 
@@ -126,6 +134,22 @@ def _address_of(function: Any) -> int:
 @functools.cache
 def _function(address: int, parameters: int) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(address)
+
+
+@functools.cache
+def _ticks_per_microsecond() -> int:
+    """Roughly. An interruption can only make a trial too low."""
+    read, ticks = _function(read_counter(), 1), ctypes.c_int64()
+
+    def trial() -> float:
+        began = time.perf_counter()
+        read(ctypes.addressof(ticks))
+        first = ticks.value
+        while time.perf_counter() < began + 1e-4:
+            read(ctypes.addressof(ticks))
+        return (ticks.value - first) / (time.perf_counter() - began) / 1e6
+
+    return max(1, *(round(trial()) for _ in range(5)))
 
 
 def _start(function: Callable[..., None], *arguments: int) -> None:

@@ -3,6 +3,9 @@
 The caller leads. It deals each step's slices out in equal runs, one to each seat, so that a thread tends to
 meet the data that it wrote in the step before. A thread that is done takes slices from the others, and the
 step ends with its last slice. So nobody waits for a thread that has not woken up.
+
+It does wait for a thread that lost its core in the middle of a slice. So the leader keeps an account of the
+time that sharing saves, and when that is overdrawn it works alone for a while.
 """
 
 import contextlib
@@ -20,7 +23,6 @@ from graphconv.nodes.cpu.code.language import (
     Variable,
     Word,
     as_value,
-    branches,
     call,
     constant,
     emit,
@@ -29,6 +31,7 @@ from graphconv.nodes.cpu.code.language import (
     least,
     load,
     loop,
+    most,
     pointer,
     set_entry,
     stack,
@@ -38,8 +41,11 @@ from graphconv.nodes.cpu.code.language import (
 )
 from graphconv.nodes.cpu.code.records import read
 
-# About 0.1 ms: longer than the gap between two steps, and short beside whatever the process does next.
-_SPINS = 4000
+# In microseconds. A waiting thread spins, then offers its core to others between looks, and then sleeps.
+_SPINNING, _YIELDING = 20, 400
+# What is saved covers a rare loss of a scheduler's turn. A debt is paid with a multiple of it spent alone.
+_MOST_CREDIT, _MOST_DEBT, _LONGEST_ALONE = 30_000, 2_000, 2_000_000
+_ALONE_PER_DEBT = 16
 
 
 class Place(NamedTuple):
@@ -74,7 +80,8 @@ class Run(NamedTuple):
 
 
 # Fields of a crew and of its seats, in bytes. What different threads write lies two cache lines apart.
-STEP, RUN, WORKERS, EPOCH, IS_DISMISSED, ACQUIRE, RELEASE = range(0, 56, WORD_BYTES)
+STEP, RUN, WORKERS, EPOCH, IS_DISMISSED, ACQUIRE, RELEASE, YIELD = range(0, 64, WORD_BYTES)
+TICKS_PER_MICROSECOND, CREDIT, ALONE_SINCE, ALONE_FOR, LEADERS_SLICES = range(64, 104, WORD_BYTES)
 UNFINISHED, SEATS, SEAT_BYTES = 128, 256, 128
 # A ticket has the step's epoch in its upper half, and the seat's slices that are left in its lower.
 TICKET, END, IS_ASLEEP, LOCK = range(0, 32, WORD_BYTES)
@@ -106,23 +113,35 @@ def _seat(crew: Value, worker: Word) -> Word:
     return crew + SEATS + worker * SEAT_BYTES
 
 
+def _now() -> Value:
+    ticks: Value = intrinsic("readcyclecounter", INTEGER)
+    return ticks
+
+
+@routine
+def read_counter(place: Value) -> None:
+    store(place, _now())
+
+
 def _wait(crew: Value, seat: Value, is_over: Callable[[], Value]) -> None:
     """Spin, and then sleep. Whoever clears the flag of a sleeper owes it a release of its lock."""
-    spins = Variable(0)
+    since, microsecond = Variable(_now()), load(crew + TICKS_PER_MICROSECOND)
     with while_(lambda: is_over() ^ 1):
-        spins.value += 1
         if compiling.target.is_x86:
             intrinsic("x86.sse2.pause", None)
         elif compiling.target.is_arm:
             intrinsic("aarch64.isb", None, constant(Type("i32"), 15))
-        with when(spins.value > _SPINS):
+        waited = _now() - since.value
+        with when(waited > _SPINNING * microsecond):
+            call(load(crew + YIELD))
+        with when(waited > _YIELDING * microsecond):
             _change("xchg", seat + IS_ASLEEP, 1)
             sleeps = Variable(1)
             with when(is_over()):
                 sleeps.value = 1 - _change("xchg", seat + IS_ASLEEP, 0)
             with when(sleeps.value > 0):
                 call(load(crew + ACQUIRE), load(seat + LOCK), 1)
-            spins.value = 0
+            since.value = _now()
 
 
 def _wake(crew: Value, seat: Value) -> None:
@@ -148,9 +167,7 @@ def _timed(run: Run, worker: Word, timer: Value) -> Iterator[None]:
     def count(sign: int) -> None:
         with when(run.timers.differs(0)):
             index = worker * run.timer_count + timer
-            set_entry(
-                run.timers, index, entry(run.timers, index) + intrinsic("readcyclecounter", INTEGER) * sign
-            )
+            set_entry(run.timers, index, entry(run.timers, index) + _now() * sign)
 
     count(-1)
     yield
@@ -185,6 +202,8 @@ def take_slices(crew: Value, worker: Value, epoch: Value) -> None:
                 _do_slice(step, run, worker, load(seat + END) - (seen & _HALF))
                 done.value += 1
             ticket.value = _watch(seat + TICKET)
+        with when(worker.equals(0)):
+            store(crew + LEADERS_SLICES, load(crew + LEADERS_SLICES) + done.value)
         with when(done.value > 0), when(_change("sub", crew + UNFINISHED, done.value).equals(done.value)):
             _wake(crew, _seat(crew, 0))
 
@@ -206,25 +225,44 @@ def lead(crew: Value, steps: Value, count: Value, own_run: Value, work: Value) -
         step = read(StepEntry, entry(steps, index))
         slices = (step.end - step.start + step.slice_length - 1) // step.slice_length
         with _timed(run, 0, read(NodeEntry, step.nodes).timer + 1):
-            for is_shared in branches(step.workers > 1):
-                if not is_shared:
-                    for each in loop(0, slices):
-                        _do_slice(step, run, 0, each)
-                    continue
-                epoch = _next_epoch(crew)
+            done = Variable(0)
+            with while_(lambda: (done.value < slices) & ((step.workers < 2) | _is_alone(crew))):  # noqa: B023
+                _do_slice(step, run, 0, done.value)
+                done.value += 1
+            with when(done.value < slices):
                 store(crew + STEP, entry(steps, index))
-                store(crew + UNFINISHED, slices)
-                _change("xchg", crew + WORKERS, step.workers)
-                for worker in loop(0, step.workers):
-                    _deal(
-                        crew,
-                        worker,
-                        epoch,
-                        worker * slices // step.workers,
-                        (worker + 1) * slices // step.workers,
-                    )
-                call(work, crew, 0, epoch)
-                _wait(crew, _seat(crew, 0), lambda: _watch(crew + UNFINISHED).equals(0))
+                _share(crew, step.workers, done.value, slices - done.value, work)
+
+
+def _is_alone(crew: Value) -> Value:
+    """A counter that jumps back ends the time alone, too."""
+    passed = _now() - load(crew + ALONE_SINCE)
+    is_alone: Value = (passed >= 0) & (passed < load(crew + ALONE_FOR))
+    return is_alone
+
+
+def _share(crew: Value, workers: Value, first: Value, slices: Value, work: Value) -> None:
+    began, epoch = _now(), _next_epoch(crew)
+    store(crew + UNFINISHED, slices)
+    store(crew + LEADERS_SLICES, 0)
+    _change("xchg", crew + WORKERS, workers)
+    for worker in loop(0, workers):
+        _deal(crew, worker, epoch, *(first + each * slices // workers for each in (worker, worker + 1)))
+    dealt = _now()
+    call(work, crew, 0, epoch)
+    alone = most(_now() - dealt, 0) * slices // most(load(crew + LEADERS_SLICES), 1)
+    _wait(crew, _seat(crew, 0), lambda: _watch(crew + UNFINISHED).equals(0))
+    _account(crew, alone - (_now() - began))
+
+
+def _account(crew: Value, saved: Value) -> None:
+    microsecond = load(crew + TICKS_PER_MICROSECOND)
+    credit = least(load(crew + CREDIT) + saved, _MOST_CREDIT * microsecond)
+    store(crew + CREDIT, credit)
+    with when(credit < -_MOST_DEBT * microsecond):
+        store(crew + CREDIT, 0)
+        store(crew + ALONE_SINCE, _now())
+        store(crew + ALONE_FOR, least(-credit * _ALONE_PER_DEBT, _LONGEST_ALONE * microsecond))
 
 
 @routine
