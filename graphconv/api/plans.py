@@ -21,7 +21,7 @@ from graphconv.core.sizes import whole_number
 from graphconv.graph import Graph, snapshot
 from graphconv.planning.options import PlanOptions, Source, StoreLike
 from graphconv.planning.schedule import BufferRecord, Schedule
-from graphconv.runtime.arguments import Arguments, Signature
+from graphconv.runtime.arguments import Signature
 from graphconv.runtime.discovery import check_can_run, make_executor, resolve_device
 from graphconv.runtime.executor import Executor, random_array
 from graphconv.tuning import checking, store
@@ -284,13 +284,6 @@ def started(plan: Plan) -> tuple[Schedule, Executor]:
 
 def schedule_of(plan: Plan) -> Schedule:
     return plan._schedule
-
-
-def bound(plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> Arguments:
-    """The arrays of a run, in the graph's order, as its executors take them."""
-    schedule = plan._schedule
-    named = dict(zip(schedule.inputs, inputs, strict=True)), dict(zip(schedule.outputs, outputs, strict=True))
-    return plan._signature.bind(*named, None)
 
 
 def tiles_of(plan: Plan) -> list[tuple[str, str]]:

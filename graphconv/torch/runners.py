@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphconv.api.guarding import Guard
-from graphconv.api.plans import Plan, bound, options_of, plan_graph, schedule_of, started
+from graphconv.api.plans import Plan, options_of, plan_graph, schedule_of, started
 from graphconv.core.devices import Device
 from graphconv.core.errors import OutOfMemoryError
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
@@ -25,6 +25,7 @@ from graphconv.runtime.timings import Timings
 from graphconv.torch.workspaces import new_workspace, spare_bytes, workspace_of
 
 if TYPE_CHECKING:
+    from graphconv.runtime.cpu.executor import CpuExecutor
     from graphconv.runtime.cuda.executor import CudaExecutor
 
 # A CUDA graph of the user's points at these plans' constants, and nothing says when it is gone.
@@ -148,7 +149,7 @@ class Runner:
     def _run_on_cpu(
         self, inputs: list[Tensor], outputs: list[Tensor], plan: Plan, executor: Executor
     ) -> None:
-        executor.run(bound(plan, inputs, outputs), None)
+        cast("CpuExecutor", executor).run_in_place(list(map(Tensor.data_ptr, inputs + outputs)))
 
     def _run_on_gpu(
         self, inputs: list[Tensor], outputs: list[Tensor], plan: Plan, executor: Executor

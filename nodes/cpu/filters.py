@@ -8,15 +8,16 @@ Winograd transform takes. The held form has one stack for each position in a til
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem, Direction
-from graphconv.core.sizes import ceil_div, round_up
+from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Buffer, Node, present
+from graphconv.nodes.cost import thread_bandwidth
 from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, WIDEST_PANEL, itemsize, pitch_of
 from graphconv.numerics.winograd.matrices import Transform, transform
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from graphconv.nodes.cpu.code.records import Call
 
 _MOST_SOURCES = 16
+# Of a tile that holds whole filters: its most rows, and its most sources.
+_WHOLE_ROWS, _WHOLE_SOURCES = 144, 64
 
 
 class Piece(NamedTuple):
@@ -45,6 +48,12 @@ class FilterForm:
     parts: int = 1
     dtype: str = DType.FLOAT32
     may_pair: bool = False  # a processor that multiplies pairs of bfloat16 packs them so, in half the room
+    stages_whole: bool = (
+        False  # all taps of untransformed filters at once, which is faster and takes more room
+    )
+
+    def staging_whole(self) -> "FilterForm":
+        return replace(self, stages_whole=2 * self.pieces <= _WHOLE_ROWS)
 
     @property
     def positions(self) -> int:
@@ -65,7 +74,10 @@ class FilterForm:
     @property
     def block(self) -> tuple[int, int]:
         """The columns and the sources of a unit of work."""
-        return min(self.padded_columns, WIDEST_PANEL), min(self.sources, _MOST_SOURCES)
+        most = (
+            min(_WHOLE_ROWS // self.pieces // 2 * 2, _WHOLE_SOURCES) if self.stages_whole else _MOST_SOURCES
+        )
+        return min(self.padded_columns, WIDEST_PANEL), min(self.sources, most)
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -74,8 +86,19 @@ class FilterForm:
 
     @property
     def scratch_bytes(self) -> int:
-        """One piece of a unit, in float32."""
-        return math.prod(axis.taps for axis in self.transforms) * math.prod(self.block) * FLOAT_BYTES
+        """One piece of a unit, or all of them, in float32."""
+        taps = self.pieces if self.stages_whole else math.prod(axis.taps for axis in self.transforms)
+        return taps * math.prod(self.block) * FLOAT_BYTES
+
+    def moving_seconds(self, device: Device) -> float:
+        """For all the units, with both sides in cache."""
+        costs, rows = device.cpu_costs.values, self.matrices * self.sources * self.pieces
+        vectors = rows * self.positions * self.parts * ceil_div(self.padded_columns, LANES)
+        values = rows * self.columns * math.prod(axis.taps for axis in self.transforms)
+        if self.stages_whole:
+            return values * costs.transposing_seconds + vectors * costs.vector_seconds
+        moving = values * costs.gather_seconds + rows * self.counts[1] * costs.line_seconds / 2
+        return moving + vectors * costs.transform_seconds
 
 
 def as_matrices(w: Buffer, problem: ConvProblem, *, lanewise: bool = False) -> Buffer:
@@ -127,12 +150,9 @@ class FilterMove(Node):
         return self.w.spec.nbytes + self.form.held_bytes
 
     def seconds(self, units: int, device: Device) -> float:
-        form, costs = self.form, device.cpu_costs.values
-        rows = self.extent * form.block[1] * form.pieces
-        vectors = rows * form.positions * form.parts * round_up(form.block[0], LANES) // LANES
-        moving = self.w.spec.size * costs.gather_seconds + rows * costs.line_seconds / 2
-        fetching = cost.fetch_seconds(device, form.held_bytes, form.held_bytes)
-        return (moving + vectors * costs.transform_seconds + fetching) * units / self.extent
+        size = self.form.held_bytes
+        fetching = cost.fetch_seconds(device, size, size) + self.w.spec.nbytes / thread_bandwidth(device)
+        return (self.form.moving_seconds(device) + fetching) * units / self.extent
 
     def cpu_call(self) -> "Call":
         from graphconv.nodes.cpu.kernels.filters import call

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PatchGemm(Node):
-    """A unit is a block of channels in one phase of one patch, or for a weight gradient in a part of them."""
+    """A unit is a block of channels in one phase of one patch, or in a part of the patches."""
 
     kind = "patch_gemm"
 
     patching: Patching
     source: Buffer
-    factor: Buffer  # the packed filters, or dy for a weight gradient
+    factor: Buffer  # the packed filters, a view of w if it packs them, or dy for a weight gradient
     result: Buffer  # for a weight gradient, its parts' totals
     epilogue: FusedExpression = field(default_factory=FusedExpression)
 
@@ -106,7 +106,12 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
         fetching += cost.fetch_seconds(device, read, read + filters + method.problem.w.nbytes)
     seconds = overlapped(_product_seconds(patching, points, columns, device), fetching)
     seconds += _moving_seconds(patching, points, columns, device) + device.cpu_costs.threads.call_seconds
-    return seconds * ceil_div(patching.patches, patching.parts) if method.sums_points else seconds
+    if method.sums_points or method.packs:
+        seconds *= ceil_div(patching.patches, patching.parts)
+    if method.packs:
+        seconds += method.filter_form().staging_whole().moving_seconds(device) / patching.blocks
+        seconds += method.problem.w.nbytes / patching.blocks / thread_bandwidth(device) / patching.blocks
+    return seconds
 
 
 def _product_seconds(patching: Patching, points: float, columns: int, device: Device) -> float:

@@ -151,6 +151,7 @@ class Method:
     totals_in_float64: bool = False
     slides: bool = False  # lanewise, and with each load shared by neighbouring points: see `can_slide`
     dots: bool = False  # with vectors along the sources, whose lanes are added at the end: see `can_dot`
+    packs: bool = False  # each unit packs its own block of the filters, which then never leaves the cache
 
     @cached_property
     def axes(self) -> tuple[AxisPhases, ...]:
@@ -249,7 +250,7 @@ class Patching:
     method: Method
     patch: Shape  # points along each of the four axes
     block: Block  # with padded columns
-    parts: int = 1  # into which a weight gradient's sum over the patches is split
+    parts: int = 1  # of the patches, where a unit takes several: see `units`
 
     @cached_property
     def patch_counts(self) -> Shape:
@@ -271,7 +272,8 @@ class Patching:
 
     @cached_property
     def units(self) -> int:
-        return self.blocks * (self.parts if self.method.sums_points else self.patches * self.method.phases)
+        has_parts = self.method.sums_points or self.method.packs
+        return self.blocks * (self.parts if has_parts else self.patches * self.method.phases)
 
     @cached_property
     def stagings(self) -> tuple[Staging, ...]:
@@ -300,5 +302,19 @@ class Patching:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """The two tiles, and then a table with an offset for each point."""
-        return self.source_tile.size + self.target_tile.size + 8 * self.target_tile.points
+        """The two tiles, a table with an offset for each point, and what packing takes."""
+        return self.source_tile.size + self.target_tile.size + self.table_bytes + sum(self.packing_bytes)
+
+    @property
+    def table_bytes(self) -> int:
+        return round_up(8 * self.target_tile.points, CACHE_LINE)
+
+    @cached_property
+    def packing_bytes(self) -> tuple[int, int]:
+        """A packed block, and the tile through which it passes."""
+        if not self.method.packs:
+            return 0, 0
+        form = self.method.filter_form().staging_whole()
+        return round_up(
+            form.matrix_bytes // form.padded_columns * self.block.columns, CACHE_LINE
+        ), form.scratch_bytes

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import importlib.metadata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -50,9 +50,7 @@ class CpuExecutor(Executor):
         self._signature = signature
         self._workspace = SHARED_WORKSPACE if shares_workspace else Workspace()
         self._constants = _set_up(schedule)
-        self._given = list(
-            dict.fromkeys([*(port.buffer for port in signature.inputs), *schedule.outputs.values()])
-        )
+        self._given = [*(port.buffer for port in signature.inputs), *schedule.outputs.values()]
         self._places = {
             **{
                 buffer: Place(_ANYWHERE, cast(HostBlock, at.block).memory.ctypes.data + at.offset, 0)
@@ -87,6 +85,12 @@ class CpuExecutor(Executor):
                 np.copyto(given.kind.to_numpy(given.array), result)
             results[name] = given.array
         return results
+
+    def run_in_place(self, addresses: Sequence[int]) -> None:
+        """For PyTorch's front end, whose inputs and outputs lie as planned."""
+        with self._workspace.lock:
+            regions = [0, self._workspace.address(self._schedule.workspace.size), *addresses]
+            self._program.run(regions, beside_pytorch=True, shows_progress=self._is_long)
 
     def with_probes(self, probes: Probes) -> tuple[Executor, Readout]:
         memory = allocate(probes.arena.size, "checking its data", "switch that off with check_data=False")

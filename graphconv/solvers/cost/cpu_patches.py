@@ -114,30 +114,36 @@ class PatchVariant(Variant):
         if in_flight < self.units:
             fitting = (other for other in self._frugal if other.workspace_bytes <= in_flight * ALIGNMENT)
             option = next(fitting, self._frugal[-1])
-        patching, workers, form = option.patching, option.workers, method.filter_form(option.patching.parts)
+        patching, workers = option.patching, option.workers
+        scratch = conv.new_buffer("patch_scratch", bytes_spec(_scratch_bytes(patching)), workers)
+        w = method.filter_matrices(conv.w)
+        products = functools.partial(
+            PatchGemm if self.engine else PatchDot,
+            operation=conv.operation, patching=patching, source=conv.source, scratch=scratch,
+        )  # fmt: skip
+        if method.packs:
+            return [Step.whole(products(factor=w, result=conv.result), workers)]
+        form = method.filter_form(patching.parts)
+        if in_flight >= self.units and not method.sums_points:
+            form = form.staging_whole()
         held = conv.new_buffer(
             "part_totals" if method.sums_points else "filter_blocks", bytes_spec(form.held_bytes)
         )
-        scratch = conv.new_buffer("patch_scratch", bytes_spec(_scratch_bytes(patching)), workers)
         filters = (PartTotals if method.sums_points else FilterBlocks)(
             operation=conv.operation,
             form=form,
             pieces=pieces_of(method.axes),
-            w=method.filter_matrices(conv.w),
+            w=w,
             held=held,
             scratch=scratch
             if method.sums_points
             else conv.new_buffer("filter_scratch", bytes_spec(form.scratch_bytes), workers),
         )
-        products = (PatchGemm if self.engine else PatchDot)(
-            operation=conv.operation,
-            patching=patching,
-            source=conv.source,
-            factor=conv.y if method.sums_points else held,
-            result=held if method.sums_points else conv.result,
-            scratch=scratch,
-        )
-        steps = [shared_step(filters, self.device, workers), Step.whole(products, workers)]
+        factor, result = (conv.y, held) if method.sums_points else (held, conv.result)
+        steps = [
+            shared_step(filters, self.device, workers),
+            Step.whole(products(factor=factor, result=result), workers),
+        ]
         return steps[::-1] if method.sums_points else steps
 
 
@@ -158,7 +164,7 @@ def _options(method: Method, device: Device, *, frugal: bool) -> Iterator[_Optio
         usual = patches[1 : 1 if method.sums_points else _USUAL_PATCHES]
         patches = [patches[0], *(patch for patch in usual if math.prod(patch) >= _FEWEST_PATCH_POINTS)]
     for patching in (Patching(method, patch, block) for block in blocks for patch in patches):
-        for parts in {_parts(patching), *[1] * frugal}:
+        for parts in {*_parts(patching, threads), *[1] * frugal}:
             split = replace(patching, parts=parts) if parts > 1 else patching
             totals = method.filter_form(parts).held_bytes if method.sums_points else 0
             for workers in sorted({max(1, min(crew, split.units)) for crew in crews}):
@@ -172,11 +178,13 @@ def _scratch_bytes(patching: Patching) -> int:
     return max(patching.scratch_bytes, method.filter_form().scratch_bytes if method.sums_points else 0)
 
 
-def _parts(patching: Patching) -> int:
+def _parts(patching: Patching, threads: int) -> list[int]:
+    if patching.method.packs:
+        return [min(ceil_div(units, patching.blocks), patching.patches) for units in (threads, 4 * threads)]
     if not patching.method.sums_points:
-        return 1
+        return [1]
     fitting = _MOST_TOTALS_BYTES // patching.method.filter_form().held_bytes
-    return max(1, min(_GRADIENT_UNITS // patching.blocks, patching.patches // 4, fitting))
+    return [max(1, min(_GRADIENT_UNITS // patching.blocks, patching.patches // 4, fitting))]
 
 
 def _patches(method: Method) -> Iterator[Shape]:

@@ -1,6 +1,7 @@
 """Packing and transforming filters, and finishing their gradient."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphconv.core.dtypes import DType
@@ -10,17 +11,21 @@ from graphconv.nodes.cpu.code.language import (
     Type,
     Value,
     Word,
+    cases,
     constant,
     digits,
+    dot,
     entry,
     least,
+    load,
     loop,
     pieces,
     store,
     when,
 )
+from graphconv.nodes.cpu.code.language import call as call_native
 from graphconv.nodes.cpu.code.records import Call, read
-from graphconv.nodes.cpu.filters import FilterMove
+from graphconv.nodes.cpu.filters import FilterForm, FilterMove, Piece
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, itemsize
 from graphconv.nodes.cpu.routines.boxes import Reach, Strides, boxes, move_box
 from graphconv.nodes.cpu.routines.products import multiplies_pairs, panel_columns
@@ -32,11 +37,12 @@ class _Piece(NamedTuple):
     first: Word
     number: Word
     place: Word
+    is_staged: Word  # already, with an earlier one
+    tile_offset: Word
 
 
 class _Job(NamedTuple):
-    held: Word
-    scratch: Word
+    function: Word
     boxes: Word
     linear_map: Word
     pieces: Word
@@ -53,18 +59,26 @@ class _Job(NamedTuple):
     row_taps: Word  # the tile's rows for each source
 
 
+class _Move(NamedTuple):
+    held: Word
+    scratch: Word
+    mover: Word
+
+
 def call(node: FilterMove) -> Call:
-    form = node.form
+    return Call(_kernel(), _Move(node.held, node.scratch, mover(node.form, node.pieces, node.w, node.stores)))
+
+
+def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: bool) -> list[_Job]:
+    """For `move_filters`."""
     (columns, sources), taps = form.block, [axis.taps for axis in form.transforms]
     pitch, lanes = columns * FLOAT_BYTES, min(columns, LANES)
-    w, row_taps = node.w, 1
     *stack, length = w.spec.shape[:3]
+    extents, row_taps = w.spec.shape[3:], 1
+    is_whole = form.stages_whole or (form.pieces == 1 and extents == tuple(taps))
+    taps = list(extents) if is_whole else taps
     # Where each filter lies end to end with the next source's, they are one line, and so can be transposed.
-    if (
-        form.pieces == 1
-        and w.spec.shape[3:] == tuple(taps)
-        and (line := w.spec.reshaped((*stack, length * math.prod(taps), 1, 1, 1)))
-    ):
+    if is_whole and (line := w.spec.reshaped((*stack, length * math.prod(taps), 1, 1, 1))):
         w, row_taps = w.view(line.shape, line.strides), math.prod(taps)
     tap_steps = [math.prod(taps[axis + 1 :]) * (sources if row_taps == 1 else 1) * pitch for axis in range(3)]
     held_steps = [
@@ -72,8 +86,10 @@ def call(node: FilterMove) -> Call:
     ]
     pairs = form.may_pair and multiplies_pairs()
     if pairs:
-        linear_map = pairer(pitch)
-    elif not node.stores:
+        linear_map = pairer(pitch * row_taps)
+    elif not stores and form.positions == 1:
+        linear_map = []
+    elif not stores:
         linear_map = transformer(form.transforms, "filter", tap_steps, held_steps, lanes)
     elif form.dtype == DType.FLOAT32:
         linear_map = transformer(form.transforms, "filter_gradient", held_steps, tap_steps, lanes)
@@ -82,13 +98,33 @@ def call(node: FilterMove) -> Call:
     axes = [Reach(size) for size in (*w.spec.shape[3:], w.spec.shape[2])]
     depth, height, width = taps if row_taps == 1 else (1, 1, 1)
     staged = DType.INT32 if form.dtype == DType.INT32 else DType.FLOAT32
+    placed = [
+        _Piece((0, 0, 0), *piece[1:], index > 0, dot(piece.corner, tap_steps))
+        if is_whole
+        else _Piece._make((*piece, 0, 0))
+        for index, piece in enumerate(filter_pieces)
+    ]
     job = _Job(
-        node.held, node.scratch, boxes(w, _strides, axes, pitch, stores=node.stores, tile_dtype=staged),
-        linear_map, list(node.pieces), len(node.pieces), (depth, height, width), form.counts, form.block,
+        _move(stores, 1 + pairs, bool(linear_map)),
+        boxes(w, _strides, axes, pitch, stores=stores, tile_dtype=staged),
+        linear_map, placed, len(placed), (depth, height, width), form.counts, form.block,
         form.columns, form.padded_columns, form.sources, form.matrix_bytes, itemsize(form.dtype),
         form.scratch_bytes, row_taps,
     )  # fmt: skip
-    return Call(_kernel(node.stores, 1 + pairs), job)
+    return [job]
+
+
+def move_filters(mover: Value, addresses: Value, held: Value, tile: Value, start: Word, count: Word) -> None:
+    """In native code, for some of a `FilterMove`'s units."""
+    call_native(load(mover), mover, addresses, held, tile, start, count)
+
+
+@routine
+def _kernel(own: Value, addresses: Value, start: Value, count: Value) -> None:
+    job = read(_Move, own)
+    move_filters(
+        job.mover, addresses, entry(addresses, job.held), entry(addresses, job.scratch), start, count
+    )
 
 
 def _strides(w: Buffer) -> Strides:
@@ -97,15 +133,12 @@ def _strides(w: Buffer) -> Strides:
 
 
 @routine
-def _kernel(
-    stores: bool, sources_in_a_row: int, /, own: Value, addresses: Value, start: Value, count: Value
-) -> None:
+def _move(
+    stores: bool, sources_in_a_row: int, has_map: bool, /,
+    own: Value, addresses: Value, held: Value, tile: Value, start: Value, count: Value,
+) -> None:  # fmt: skip
     job = read(_Job, own)
-    held, tile, pitch = (
-        entry(addresses, job.held),
-        entry(addresses, job.scratch),
-        job.block[0] * job.row_taps * FLOAT_BYTES,
-    )
+    pitch = job.block[0] * job.row_taps * FLOAT_BYTES
     for unit in loop(start, start + count):
         matrix, *places = digits(unit, job.counts)
         column, source = (place * size for place, size in zip(places, job.block, strict=True))
@@ -121,14 +154,24 @@ def _kernel(
                 for row in loop(0, sources):
                     place = ((source + row) * piece.number + piece.place) * job.padded_columns + column
                     apply(job.linear_map, first + place * job.itemsize, tile + row * pitch, padded)
-            move_box(job.boxes, addresses, tile, *box, column, columns, layer=matrix)
+            with when(piece.is_staged.equals(0)):
+                move_box(job.boxes, addresses, tile, *box, column, columns, layer=matrix)
             for panel, width in () if stores else pieces(padded, panel_columns()):
                 before = (piece.first * job.padded_columns + (column + panel) * piece.number) * job.sources
-                for row in loop(0, sources, sources_in_a_row):
-                    place = (before + (piece.place * job.sources + source + row) * width) // sources_in_a_row
-                    apply(
-                        job.linear_map,
-                        tile + row * pitch + panel * FLOAT_BYTES,
-                        first + place * FLOAT_BYTES,
-                        width,
+                place = (before + (piece.place * job.sources + source) * width) // sources_in_a_row
+                rows = tile + piece.tile_offset + panel * FLOAT_BYTES, first + place * FLOAT_BYTES
+                if not has_map:
+                    _copy_rows(*rows, sources, width, pitch)
+                    continue
+                for row in loop(0, sources // sources_in_a_row):
+                    staged, packed = (
+                        rows[0] + row * sources_in_a_row * pitch,
+                        rows[1] + row * width * FLOAT_BYTES,
                     )
+                    apply(job.linear_map, staged, packed, width)
+
+
+def _copy_rows(source: Value, target: Value, rows: Value, width: Value, pitch: Value) -> None:
+    for known in cases(width, (4, 8, *range(LANES, panel_columns() + 1, LANES))):
+        for row in loop(0, rows):
+            store(target + row * (known * FLOAT_BYTES), load(source + row * pitch, Type("float", known)))

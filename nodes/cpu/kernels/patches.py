@@ -13,6 +13,7 @@ from graphconv.nodes.cpu.code.language import (
     Variable,
     Word,
     branches,
+    ceil_div,
     constant,
     digits,
     dot,
@@ -29,9 +30,10 @@ from graphconv.nodes.cpu.code.language import (
     when,
 )
 from graphconv.nodes.cpu.code.records import Call, read
-from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, four_axes, itemsize
+from graphconv.nodes.cpu.kernels.filters import move_filters, mover
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, WIDEST_PANEL, four_axes, itemsize
 from graphconv.nodes.cpu.patches import PatchGemm
-from graphconv.nodes.cpu.patching import Patching, phases_of
+from graphconv.nodes.cpu.patching import Patching, phases_of, pieces_of
 from graphconv.nodes.cpu.routines.boxes import Reach, activations, boxes, move_box
 from graphconv.nodes.cpu.routines.products import (
     Multiplier,
@@ -75,9 +77,17 @@ class _Phase(NamedTuple):
     first_piece: Word
 
 
+class _Packing(NamedTuple):
+    mover: Word = 0
+    block_offset: Word = 0  # in the scratch
+    tile_offset: Word = 0
+    units: Word = 0  # the mover's, for each panel
+    column_bytes: Word = 0  # of w
+
+
 class _Job(NamedTuple):
     source: Word
-    held: Word  # the packed filters, or the parts' totals
+    held: Word  # the node's factor, or the parts' totals
     scratch: Word
     source_boxes: Word
     target_boxes: Word
@@ -103,6 +113,7 @@ class _Job(NamedTuple):
     matrix_bytes: Word
     stack_bytes: Word
     itemsize: Word  # of the totals
+    packing: _Packing
 
 
 class _Steps(NamedTuple):
@@ -193,8 +204,19 @@ def call(node: PatchGemm) -> Call:
         matrix_bytes=form.matrix_bytes,
         stack_bytes=form.stack_bytes,
         itemsize=itemsize(method.totals),
+        packing=_packing(node) if method.packs else _Packing(),
     )
-    return Call(_weight_gradient(terms) if method.sums_points else _convolve(terms, method.dots), job)
+    return Call(
+        _weight_gradient(terms) if method.sums_points else _convolve(terms, method.dots, method.packs), job
+    )
+
+
+def _packing(node: PatchGemm) -> _Packing:
+    patching, form = node.patching, node.patching.method.filter_form().staging_whole()
+    block_bytes, tile_bytes = patching.packing_bytes
+    tile = patching.scratch_bytes - tile_bytes
+    packer = mover(form, pieces_of(patching.method.axes), node.factor, False)
+    return _Packing(packer, tile - block_bytes, tile, form.counts[-1], node.factor.spec.byte_strides[1])
 
 
 def _phases(patching: Patching, steps: _Steps) -> Iterator[tuple[Word, ...]]:
@@ -249,6 +271,21 @@ class _Work:
         return firsts, [
             least(axis.points - first, axis.patch) for first, axis in zip(firsts, axes, strict=True)
         ]
+
+    def patches_of(self, part: Value) -> Iterator[Value]:
+        return loop(*(each * self.job.patches // self.job.parts for each in (part, part + 1)))
+
+    def pack(self, packed_column_bytes: Value) -> tuple[Value, Value]:
+        """It gives the packed block, and the next block's place in w."""
+        packing = self.job.packing
+        packed, tile = (self.source_tile + offset for offset in (packing.block_offset, packing.tile_offset))
+        units = (
+            ceil_div(columns, WIDEST_PANEL) * packing.units for columns in (self.column, self.padded_columns)
+        )
+        move_filters(packing.mover, self.addresses, packed - self.column * packed_column_bytes, tile, *units)
+        return packed, entry(self.addresses, self.job.held) + (
+            self.column + self.columns
+        ) * packing.column_bytes
 
     def staged(self, firsts: Sequence[Value], phase: _Phase) -> Value:
         """Where the product finds the first point's window."""
@@ -321,18 +358,18 @@ class _Work:
 
 
 @routine
-def _convolve(terms: Terms, dots: bool, /, own: Value, addresses: Value, start: Value, count: Value) -> None:
+def _convolve(
+    terms: Terms, dots: bool, packs: bool, /, own: Value, addresses: Value, start: Value, count: Value
+) -> None:
     job = read(_Job, own)
     blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
     together = LANES if dots else 2 if terms is Terms.PAIRED else 1
     depth, term_step = job.sources.whole // together, job.channel_step * together
-    for unit in loop(start, start + count):
-        slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
-        work, phase = (
-            _Work(job, addresses, select(blocks_lead, slow, fast), terms is Terms.LANEWISE and not dots),
-            read(_Phase, job.phases, index),
-        )
-        firsts, lengths = work.patch(select(blocks_lead, fast, slow))
+
+    def convolve(
+        work: _Work, patch: Value, phase: _Phase, packed: Value | None = None, ahead: Word = 0
+    ) -> None:
+        firsts, lengths = work.patch(patch)
         # Sliding takes whole lines of a patch, and what lies beyond the target is not stored.
         lengths[3] = select(job.slider.differs(0), job.axes[3].patch, lengths[3])
         rows = work.list_offsets([*lengths[:3], select(job.slider.differs(0), 1, lengths[3])])
@@ -341,7 +378,8 @@ def _convolve(terms: Terms, dots: bool, /, own: Value, addresses: Value, start: 
         for windows, sums, filters in work.each_matrix(work.staged(firsts, phase)):
             product = Product(
                 windows, work.table, rows, phase.offsets, phase.stretches, stretch, term_step,
-                b=filters + before, b_pitch=0, columns=work.padded_columns, c=sums, c_pitch=job.target_pitch,
+                b=filters + before if packed is None else packed, b_pitch=0, columns=work.padded_columns,
+                c=sums, c_pitch=job.target_pitch, ahead=ahead,
             )  # fmt: skip
             if dots:
                 _dot_products(job, product._replace(b=filters + phase.first_piece * depth * CACHE_LINE))
@@ -352,6 +390,18 @@ def _convolve(terms: Terms, dots: bool, /, own: Value, addresses: Value, start: 
                 else:
                     multiply(job.multiplier, product)
         work.move_target(firsts, lengths, phase)
+
+    for unit in loop(start, start + count):
+        if packs:
+            block, part = divmod(unit, job.parts)
+            work, phase = _Work(job, addresses, block, False), read(_Phase, job.phases)
+            packed, next_block = work.pack(phase.taps * depth * FLOAT_BYTES)
+            for patch in work.patches_of(part):
+                convolve(work, patch, phase, packed, next_block - packed)
+            continue
+        slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
+        work = _Work(job, addresses, select(blocks_lead, slow, fast), terms is Terms.LANEWISE and not dots)
+        convolve(work, select(blocks_lead, fast, slow), read(_Phase, job.phases, index))
 
 
 def _dot_products(job: _Job, product: Product) -> None:
@@ -382,7 +432,7 @@ def _weight_gradient(terms: Terms, /, own: Value, addresses: Value, start: Value
             for row in loop(0, rows):
                 for offset in loop(0, work.padded_columns * job.itemsize, 16):
                     store(totals + before + row * pitch + offset, constant(Type("i32", 4), 0))
-        for patch in loop(part * job.patches // job.parts, (part + 1) * job.patches // job.parts):
+        for patch in work.patches_of(part):
             firsts, lengths = work.patch(patch)
             lines = work.list_offsets(lengths[:3])
             work.move_target(firsts, lengths, phase)

@@ -62,6 +62,7 @@ class Product(NamedTuple):
     c: Word
     c_pitch: Word
     adds: Word = 0  # to what C holds
+    ahead: Word = 0  # from B to what is fetched meanwhile, where that is not B's next run
 
 
 class Terms(Enum):
@@ -148,7 +149,7 @@ def _all_rows(job: Product, run: _Run, b_pitch: Value, width: int, totals: str, 
     vectors = width // floats.lanes
     most_rows = min((compiling.target.registers - vectors - 1) // vectors, _MOST_ROWS)
     tap_bytes = run.depth * b_pitch
-    ahead = Variable(run.b + run.taps * tap_bytes)
+    ahead = Variable(run.b + select(job.ahead.equals(0), run.taps * tap_bytes, job.ahead))
     ahead_step = least(ceil_div(width * FLOAT_BYTES, ceil_div(job.rows, most_rows)), CACHE_LINE)
     done = Variable(0)
     with while_(lambda: done.value < job.rows):
