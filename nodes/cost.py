@@ -39,12 +39,6 @@ def step_seconds(step: Step, device: Device) -> float:
     return ceil_div(step.slices, step.workers) * one_slice + waking_seconds(step.workers, device)
 
 
-def emulated_seconds(node: Node, units: int, device: Device) -> float:
-    """Of a GPU's node, whose NumPy reference runs on one of the CPU's threads."""
-    costs = device.cpu_costs.emulation
-    return costs.call_seconds + costs.slowdown * streaming_seconds(node, units, device)
-
-
 def shared_step(node: Node, device: Device, most_threads: int | None = None) -> Step:
     """One node, on as many of the CPU's threads as are worth waking for it."""
     from graphconv.nodes.base import Step  # which imports this module

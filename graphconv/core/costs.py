@@ -122,14 +122,8 @@ class CacheCosts(NamedTuple):
     unhidden_share: float
 
 
-class EmulationCosts(NamedTuple):
-    call_seconds: float
-    slowdown: float
-
-
 class CpuCosts(NamedTuple):
     threads: ThreadCosts
     values: ValueCosts
     products: ProductCosts
     caches: CacheCosts
-    emulation: EmulationCosts

@@ -20,6 +20,7 @@ from graphconv.nodes.base import Buffer, Node, present
 from graphconv.nodes.cost import thread_bandwidth
 from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, WIDEST_PANEL, itemsize, pitch_of
+from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.matrices import Transform, transform
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class FilterForm:
     sources: int
     pieces: int
     transforms: tuple[Transform, ...] = (transform(1, 1),) * 3
+    domain: Domain = Domain.FP32  # whose roundings the transformed filters get
     parts: int = 1
     dtype: str = DType.FLOAT32
     may_pair: bool = False  # a processor that multiplies pairs of bfloat16 packs them so, in half the room

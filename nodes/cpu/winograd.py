@@ -1,4 +1,4 @@
-"""The stages of Winograd in float32 on the CPU. The filters' transform is in filters.py.
+"""The stages of Winograd on the CPU. The filters' transform is in filters.py.
 
 V, M and a weight gradient's D are (positions, tiles, groups, pieces, channels), with the channels padded to
 whole vectors. A transform stages a strip at a time: a few neighbouring tiles by a block of channels.
@@ -20,6 +20,7 @@ from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.filters import FilterForm
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, pitch_of
 from graphconv.nodes.fusion import FusedExpression, extended_epilogue
+from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.tiling import Tiling
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class TileTransform(Node):
     tensor: Buffer
     held: Buffer
     shares: int = 0
+    domain: Domain = Domain.FP32  # whose roundings `held` gets
     fused: FusedExpression = field(default_factory=FusedExpression)
 
     @functools.cached_property
@@ -131,6 +133,7 @@ class TileTransform(Node):
         )
         vectors = self.held_bytes / FLOAT_BYTES / LANES
         arithmetic = vectors * costs.transform_seconds + self.flops * costs.transform_flop_seconds
+        arithmetic *= 1 + self.domain.is_scaled  # rounding and scaling
         # The other of V and M is taken to be as large. What threads share comes from another's cache.
         working_set = (
             2 * self.held.spec.nbytes + bool(self.shares) * 2 * device.cpu_costs.caches.private_bytes

@@ -74,8 +74,6 @@ class BatchedGemm(Node):
 
         batched_gemm(self, memory, span)
 
-    run_cpu = run_reference
-
     def cuda_launch(self, span: Span) -> Launch:
         return self.library_launch(span)
 

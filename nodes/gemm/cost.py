@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
-from graphconv.nodes.cost import emulated_seconds, overlapped
+from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.config import STAGE_TERMS, GemmConfig
 
 if TYPE_CHECKING:
@@ -18,11 +18,7 @@ if TYPE_CHECKING:
 
 def batched_gemm_seconds(gemm: BatchedGemm, units: int, device: Device) -> float:
     matrices, rows = (units, gemm.rows) if gemm.by_matrix else (gemm.matrices, units)
-    return (
-        _cublas_seconds(gemm, matrices, rows, device)
-        if device.is_gpu
-        else emulated_seconds(gemm, units, device)
-    )
+    return _cublas_seconds(gemm, matrices, rows, device)
 
 
 def implicit_gemm_node_seconds(node: ImplicitGemm, shape: GemmShape, device: Device) -> float:

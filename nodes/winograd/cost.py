@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphconv.core.devices import Device
-from graphconv.nodes.cost import emulated_seconds, streaming_seconds
+from graphconv.nodes.cost import streaming_seconds
 
 if TYPE_CHECKING:
-    from graphconv.nodes.base import Buffer, Node
+    from graphconv.nodes.base import Buffer
     from graphconv.nodes.winograd.between import WinogradBetween
     from graphconv.nodes.winograd.input_transform import WinogradInput
     from graphconv.nodes.winograd.output_transform import WinogradOutput
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
     share = units / node.extent
-    if not device.is_gpu:
-        return emulated_seconds(node, units, device)
     extra = 0.0
     if node.transposes:
         extra += _gpu_transposing_seconds(node.tiling.tiles * node.tiling.pieces, node.x, device)
@@ -28,8 +26,6 @@ def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
 
 def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:
     share = units / node.extent
-    if not device.is_gpu:
-        return emulated_seconds(node, units, device)
     extra = 0.0 if node.y.spec.channels_last else _gpu_transposing_seconds(node.tiling.tiles, node.y, device)
     return streaming_seconds(node, units, device) + share * extra
 
@@ -37,11 +33,6 @@ def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:
 def between_seconds(node: WinogradBetween, device: Device) -> float:
     apart = sum(stage.seconds(stage.extent, device) for stage in (node.output, node.input))
     return apart - device.gpu_costs.winograd.joining_passes * node.output.y.spec.nbytes / device.bandwidth
-
-
-def plain_seconds(node: Node, units: int, device: Device) -> float:
-    """Of the filter transform and the range scan."""
-    return (streaming_seconds if device.is_gpu else emulated_seconds)(node, units, device)
 
 
 def _gpu_transposing_seconds(tiles: int, tensor: Buffer, device: Device) -> float:

@@ -3,12 +3,10 @@
 import ctypes
 from dataclasses import dataclass
 
-from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launch.launches import WARP, Launch, TensorStrides, channel_vec_size, kernel_launch
-from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.stage import DomainLayout, Pieces, WinogradStage
 
 _VEC_SIZE = 2
@@ -67,15 +65,10 @@ class WinogradFilter(WinogradStage):
     def bytes_moved(self) -> int:
         return self.w.spec.nbytes + self.u.spec.nbytes
 
-    def seconds(self, units: int, device: Device) -> float:
-        return cost.plain_seconds(self, units, device)
-
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.winograd.reference import filter_transform
 
         filter_transform(self, memory, span)
-
-    run_cpu = run_reference
 
     def cuda_launch(self, span: Span) -> Launch:
         w, pieces = self.w.spec, self.tiling.pieces

@@ -208,8 +208,6 @@ class WinogradInput(WinogradStage):
 
         input_transform(self, memory, span)
 
-    run_cpu = run_reference
-
     def cuda_launch(self, span: Span) -> KernelLaunch:
         x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
         widths = self.border.widths(len(self.tiling.axes))

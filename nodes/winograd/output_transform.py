@@ -139,8 +139,6 @@ class WinogradOutput(WinogradStage):
 
         output_transform(self, memory, span)
 
-    run_cpu = run_reference
-
     def cuda_launch(self, span: Span) -> KernelLaunch:
         y, epilogue = self.y.spec, FusedLaunch(self.epilogue)
         layout = DomainLayout.of(self.m, channels=y.shape[1] // self.m.spec.shape[1])

@@ -6,13 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.fusion import Border, Ends, Statistic, is_same_view
 from graphconv.nodes.launch.launches import WARP, Launch, kernel_launch
-from graphconv.nodes.winograd import cost
 
 _THREAD_LIMIT = 1024
 _LOADS_IN_FLIGHT = 4
@@ -96,9 +94,6 @@ class RangeScan(Node):
     def bytes_moved(self) -> int:
         return self.x.spec.nbytes + self.peaks.spec.nbytes
 
-    def seconds(self, units: int, device: Device) -> float:
-        return cost.plain_seconds(self, units, device)
-
     @property
     def measures(self) -> tuple[Statistic, Buffer] | None:
         return None if any(self.ends) else (Statistic.PEAKS, self.x)
@@ -126,8 +121,6 @@ class RangeScan(Node):
         from graphconv.nodes.winograd.reference import range_scan
 
         range_scan(self, memory, span)
-
-    run_cpu = run_reference
 
     def cuda_launch(self, span: Span) -> Launch:
         x, parts, runs, vec_size = self.x.spec, self.peaks.spec.shape[1], self.runs, self.vec_size

@@ -41,11 +41,8 @@ def predicted_error(
         noise, drift = promoted_errors(terms, run, device)
     elif device.is_gpu:
         noise, drift = _accumulation_error(domain, terms, device)
-    else:  # a scaled domain's products are summed in float64
-        noise, drift = (
-            0.0 if domain.is_scaled else fp32_sum_error(terms, run_length(tiling.pieces, channels)),
-            0.0,
-        )
+    else:
+        noise, drift = fp32_sum_error(terms, run_length(tiling.pieces, channels)), 0.0
     return _total_error(math.prod(map(axis_gain, tiling.axes)), domain, noise, drift, result)
 
 

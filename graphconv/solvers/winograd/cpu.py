@@ -14,7 +14,7 @@ from graphconv.core.names import UniqueNames
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes import cost
-from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.base import Buffer, Node, Step
 from graphconv.nodes.cpu.filters import (
     FilterForm,
     FilterMove,
@@ -33,12 +33,10 @@ from graphconv.nodes.cpu.winograd import (
     TileTransform,
     held_spec,
 )
-from graphconv.nodes.winograd.range_scan import parts_per_sample
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers
-from graphconv.solvers.operands.rearranging import with_dense_samples
-from graphconv.solvers.winograd.stages import build_nodes
+from graphconv.solvers.winograd.cpu_scales import Scales, scales
 
 _Transform = TypeVar("_Transform", bound=TileTransform)
 
@@ -54,7 +52,9 @@ def arrange(
 ) -> list[Step]:
     """A slice of all the tiles runs the stages apart. With no `slice_tiles`, the cost model decides."""
     if domain.is_scaled:
-        return _emulated(conv, tiling, domain, device, in_flight)
+        scaling = scales(conv, tiling.pieces, device)
+        steps = arrange(scaling.conv, tiling, Domain.FP32, device, in_flight, slice_tiles)
+        return _in_domain(steps, domain, scaling)
     threads = _useful_threads(conv.problem, tiling, device)
     rows = slice_tiles or _preferred_rows(conv.problem, tiling, device)
     if in_flight < tiling.tiles:
@@ -204,14 +204,14 @@ def _products(filters: FilterMove, of_x: TileTransform, of_y: TileTransform) -> 
     )
 
 
-def _emulated(conv: ConvBuffers, tiling: Tiling, domain: Domain, device: Device, rows: int) -> list[Step]:
-    """A GPU's nodes, whose NumPy references round as it does."""
-    conv, copies = with_dense_samples(conv, device)
-    nodes = build_nodes(conv, tiling, domain, rows=rows, scan_parts=parts_per_sample(conv.problem.x, 1))
-    assert nodes.scan is not None
-    return [
-        *copies,
-        Step.whole(nodes.filter),
-        Step.whole(nodes.scan),
-        Step((nodes.input, nodes.gemm, nodes.output), rows),
-    ]
+def _in_domain(steps: list[Step], domain: Domain, scaling: Scales) -> list[Step]:
+    """V, U and M stay float32, and hold what they would in the domain's types."""
+
+    def rounding(node: Node) -> Node:
+        if isinstance(node, FilterMove):
+            return replace(node, form=replace(node.form, domain=domain))
+        if isinstance(node, TileTransform):
+            return replace(node, domain=domain, fused=scaling.of_y if node.role == "output" else scaling.of_x)
+        return node
+
+    return [*scaling.steps, *(replace(step, nodes=tuple(map(rounding, step.nodes))) for step in steps)]

@@ -56,7 +56,7 @@ class Forward(WinogradVariant):
         return super().settings if self.slice_tiles is None else {"slice_tiles": self.slice_tiles}
 
     def alternatives(self) -> Iterator[Variant]:
-        if self.device.is_gpu or self.domain.is_scaled or self.tiling.tiles == 0:
+        if self.device.is_gpu or self.tiling.tiles == 0:
             return super().alternatives()
         sizes = cpu.slices_worth_timing(self.tiling, self.device)
         return (replace(self, slice_tiles=size) for size in (None, *sizes) if size != self.slice_tiles)

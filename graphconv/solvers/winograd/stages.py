@@ -1,4 +1,4 @@
-"""The buffers and nodes of a staged Winograd convolution, wired together for either device."""
+"""The buffers and nodes of a staged Winograd convolution, wired together for a GPU."""
 
 from dataclasses import dataclass
 

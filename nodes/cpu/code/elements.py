@@ -118,6 +118,10 @@ def narrowed(floats: Value, dtype: str) -> Value:
     return floats
 
 
+def rounded(dtype: str, floats: Value) -> Value:
+    return widened(narrowed(floats, dtype), dtype)
+
+
 def converted(value: Value, source: str, target: str) -> Value:
     """Integers do not pass through floats, which cannot hold them all."""
     if source == target:

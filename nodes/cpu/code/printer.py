@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from graphconv.core.dtypes import DType
 from graphconv.ir.expressions import Expression
 from graphconv.ir.scalars import Function, Head, Literal
-from graphconv.nodes.cpu.code.elements import narrowed, widened
+from graphconv.nodes.cpu.code.elements import rounded
 from graphconv.nodes.cpu.code.language import (
     FLOAT,
     Type,
@@ -64,14 +64,10 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + (_ROUNDER + 127)).cast("bitcast", "i32") << 23).cast("bitcast", "float")
 
 
-def _rounded(dtype: DType, value: Value) -> Value:
-    return widened(narrowed(value, dtype), dtype)
-
-
 _PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(_arithmetic, f"f{name}") for name in ("add", "sub", "mul", "div")},
     **{name: functools.partial(_intrinsic, name) for name in ("sqrt", "log", "pow", "rint", "fma")},
-    **{f"to_{dtype}": functools.partial(_rounded, dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)},
+    **{f"to_{dtype}": functools.partial(rounded, dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)},
     "neg": Value.__neg__,
     "abs": functools.partial(_intrinsic, "fabs"),
     "where_less": lambda left, right, chosen, otherwise: select(left < right, chosen, otherwise),

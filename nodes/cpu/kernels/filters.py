@@ -87,10 +87,10 @@ def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: b
     pairs = form.may_pair and multiplies_pairs()
     if pairs:
         linear_map = pairer(pitch * row_taps)
-    elif not stores and form.positions == 1:
+    elif not stores and form.positions == 1 and not form.domain.is_scaled:
         linear_map = []
     elif not stores:
-        linear_map = transformer(form.transforms, "filter", tap_steps, held_steps, lanes)
+        linear_map = transformer(form.transforms, "filter", tap_steps, held_steps, lanes, domain=form.domain)
     elif form.dtype == DType.FLOAT32:
         linear_map = transformer(form.transforms, "filter_gradient", held_steps, tap_steps, lanes)
     else:

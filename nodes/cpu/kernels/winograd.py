@@ -79,11 +79,15 @@ def transform_call(node: TileTransform) -> Call:
     ]
     transforms, next_tile = [axis.transform for axis in axes], held.byte_strides[1]
     if stores:
-        staged = transformer(transforms, node.role, positions, strip_steps, ahead=(next_tile, 0))
+        staged = transformer(
+            transforms, node.role, positions, strip_steps, ahead=(next_tile, 0), domain=node.domain
+        )
     else:
-        staged = transformer(transforms, node.role, strip_steps, positions, ahead=(0, next_tile))
+        staged = transformer(
+            transforms, node.role, strip_steps, positions, ahead=(0, next_tile), domain=node.domain
+        )
     in_place: Word = 0
-    if over_input and can_read_in_place(node.tensor.spec, held):
+    if over_input and not node.fused and can_read_in_place(node.tensor.spec, held):
         steps = [axis.dilation * axis.step for axis in (depth, height, width)]
         ahead = (1 if width.dilation > 1 else width.outputs) * width.step, next_tile
         in_place = transformer(transforms, node.role, steps, positions, ahead=ahead)

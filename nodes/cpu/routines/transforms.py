@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from graphconv.core.dtypes import DType
 from graphconv.nodes.cpu.code import compiling
 from graphconv.nodes.cpu.code.compiling import routine
-from graphconv.nodes.cpu.code.elements import stored_type
+from graphconv.nodes.cpu.code.elements import rounded, stored_type
 from graphconv.nodes.cpu.code.language import (
     Type,
     Value,
@@ -28,6 +29,7 @@ from graphconv.nodes.cpu.code.language import (
 )
 from graphconv.nodes.cpu.code.records import read
 from graphconv.nodes.cpu.layout import FLOAT64, FLOAT_BYTES, LANES, itemsize
+from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.factoring import Factors, factors
 from graphconv.numerics.winograd.matrices import Transform
 
@@ -55,6 +57,7 @@ def transformer(
     target_steps: Sequence[int],
     lanes: int = LANES,
     ahead: tuple[int, int] = (0, 0),
+    domain: Domain = Domain.FP32,
 ) -> list[tuple[Word, ...]]:
     """The matrices of `role` along three axes, with steps in bytes. Rows are whole multiples of `lanes`.
 
@@ -63,7 +66,7 @@ def transformer(
     """
     kept = [index for index, axis in enumerate(axes) if axis.size > 1]
     lanes = min(lanes, compiling.target.lanes)
-    function = _transform(tuple(axes[index] for index in kept), role, lanes, tuple(map(bool, ahead)))
+    function = _transform(tuple(axes[index] for index in kept), role, lanes, tuple(map(bool, ahead)), domain)
     steps = ((*(own[index] for index in kept), 0, 0, 0)[:3] for own in (source_steps, target_steps))
     return [(function, *steps, *ahead)]
 
@@ -89,6 +92,7 @@ def _transform(
     role: str,
     lanes: int,
     prefetches: tuple[bool, bool],
+    domain: Domain,
     /,
     own: Value,
     source: Value,
@@ -102,9 +106,17 @@ def _transform(
         [factors(axis, role) for axis in axes],
     )
     shape, vector_bytes = [len(matrix.first[0]) for matrix in matrices], lanes * FLOAT_BYTES
+
+    def taken(address: Value, axis: int) -> Value:
+        value = load(address, floats)
+        return _as_product(value, domain) if role == "output" and axis == len(axes) - 1 else value
+
+    def put(address: Value, value: Value, axis: int) -> None:
+        store(address, value if axis or role == "output" else _as_operand(value, domain))
+
     for offset in loop(0, values * FLOAT_BYTES, vector_bytes):
         if not axes:
-            store(target + offset, load(source + offset, floats))
+            put(target + offset, taken(source + offset, -1), 0)
         old, old_steps = source + offset, list(job.source_steps[: len(axes)])
         for axis, matrix in reversed(list(enumerate(matrices))):
             columns, shape[axis] = shape[axis], len(matrix.second)
@@ -115,14 +127,27 @@ def _transform(
             for others in nest([*shape[:axis], *shape[axis + 1 :]]):
                 place = *others[:axis], 0, *others[axis:]
                 first, result = old + dot(place, old_steps), new + dot(place, new_steps)
-                line = [load(first + index * old_steps[axis], floats) for index in range(columns)]
+                line = [taken(first + index * old_steps[axis], axis) for index in range(columns)]
                 for index in range(columns * (prefetches[0] and axis == len(axes) - 1)):
                     prefetch(first + job.source_ahead + index * old_steps[axis])
                 for index, value in enumerate(_product(matrix, line)):
                     if prefetches[1] and not axis:
                         prefetch(result + job.target_ahead + index * new_steps[axis])
-                    store(result + index * new_steps[axis], value)
+                    put(result + index * new_steps[axis], value, axis)
             old, old_steps = new, new_steps
+
+
+def _as_operand(value: Value, domain: Domain) -> Value:
+    if not domain.is_scaled:
+        return value
+    high = rounded(DType.FLOAT16, value)
+    return high + rounded(DType.FLOAT16, value - high) if domain is Domain.SPLIT else high
+
+
+def _as_product(value: Value, domain: Domain) -> Value:
+    if domain.product_dtype is DType.FLOAT32:
+        return value
+    return rounded(domain.product_dtype, value * domain.gemm_factor) * (1 / domain.gemm_factor)
 
 
 def _product(matrix: Factors, values: Sequence[Value]) -> list[Value]:
