@@ -29,6 +29,7 @@ class GpuSheet(NamedTuple):
 
 class CpuSheet(NamedTuple):
     thread_gigaflops: float
+    thread_matrix_gigaflops: float
     thread_gigabytes_per_second: float
     gigabytes_per_second: float
     thread_cache_mib: float

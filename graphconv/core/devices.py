@@ -8,7 +8,7 @@ from typing import Literal
 
 from graphconv.core.costs import CpuCosts, GpuCosts
 from graphconv.core.device_files import CPU_FILE, FOLDER, USUAL_GPU_FILE, CpuSheet, GpuSheet, read_device_file
-from graphconv.core.processors import usable_threads
+from graphconv.core.processors import has_amx, usable_threads
 
 MINIMUM_COMPUTE_CAPABILITY = (8, 0)
 
@@ -147,7 +147,8 @@ def describe_cpu(threads: int | None = None) -> Device:
         bandwidth=min(_CPU_SHEET.thread_gigabytes_per_second * threads, _CPU_SHEET.gigabytes_per_second)
         * 1e9,
         fp32_flops=flops,
-        fp16_flops=flops,  # halves are widened to fp32
+        # Without a matrix unit, halves are widened to fp32.
+        fp16_flops=_CPU_SHEET.thread_matrix_gigaflops * 1e9 * threads if has_amx() else flops,
         cache_bytes=int(_CPU_SHEET.thread_cache_mib * 2**20),
     )
 

@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy, and whether they have matrix units."""
 
 import contextlib
 import functools
@@ -12,6 +12,14 @@ def usable_threads() -> int:
     """The processors of its affinity mask, or fewer under a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min((allowed, *_quotas(Path("/"))))
+
+
+@functools.cache
+def has_amx() -> bool:
+    """For bfloat16. Only Linux is asked."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return "amx_bf16" in next((line for line in lines if line.startswith("flags")), "").split()
+    return False
 
 
 @functools.cache

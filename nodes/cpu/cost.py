@@ -1,5 +1,7 @@
 """Predicted time of the CPU's routines, on one thread."""
 
+import math
+
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
@@ -8,6 +10,8 @@ from graphconv.nodes.cpu.layout import LANES, WIDEST_PANEL
 
 # The rows that a product takes at once, as a rule.
 _BLOCK_ROWS = 6
+# What it costs a matrix unit to store a block, and to shape its registers.
+_STORING_STEPS, _SHAPING_CALLS = 2, 10
 
 
 def product_seconds(
@@ -21,6 +25,23 @@ def product_seconds(
     )
     terms = taps * (depth * (costs.lanewise_factor if lanewise else 1) + costs.tap_terms) + costs.start_terms
     return 2 * height * width * terms / thread_flops(device) + costs.call_seconds
+
+
+def has_matrix_unit(device: Device) -> bool:
+    """Vectors of pairs are at most twice as fast as those of float32."""
+    return device.fp16_flops > 4 * device.fp32_flops
+
+
+def matrix_seconds(device: Device, *, lines: float, length: float, steps: float, columns: int) -> float:
+    """On a matrix unit, for lines of rows. A short strip takes as long as a full one, to load B."""
+    strips, runs = lines * math.ceil(length / LANES), ceil_div(columns, LANES)
+    # A strip or a run without a partner loads as much as two would.
+    blocks = (strips + (strips < 2) / 2) * (runs + runs % 2 / 2)
+    flops = blocks * (steps + _STORING_STEPS) * 4 * LANES**3
+    return (
+        flops * device.processors / device.fp16_flops
+        + _SHAPING_CALLS * device.cpu_costs.products.call_seconds
+    )
 
 
 def box_seconds(device: Device, *, lines: float, points: float, channels: int, is_dense: bool) -> float:

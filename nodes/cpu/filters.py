@@ -50,6 +50,7 @@ class FilterForm:
     parts: int = 1
     dtype: str = DType.FLOAT32
     may_pair: bool = False  # a processor that multiplies pairs of bfloat16 packs them so, in half the room
+    has_twins: bool = False  # two sources alternate in a row, so that few columns fill a vector
     stages_whole: bool = (
         False  # all taps of untransformed filters at once, which is faster and takes more room
     )

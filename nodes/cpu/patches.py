@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from graphconv.core.devices import Device
+from graphconv.core.dtypes import DType
 from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Buffer, Node, Step, present
 from graphconv.nodes.cost import busy_threads, overlapped, thread_bandwidth, waking_seconds
 from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
-from graphconv.nodes.cpu.patching import Patching
+from graphconv.nodes.cpu.patching import Patching, Tile
 from graphconv.nodes.fusion import FusedExpression, extended_epilogue
 
 if TYPE_CHECKING:
@@ -99,13 +100,17 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
     method, block = patching.method, patching.block
     points = max(math.prod(axis.points for axis in method.axes) / max(patching.patches, 1), 1)
     columns = ceil_div(method.padded_columns, patching.block_counts[-1])
-    filters = method.taps * math.prod(block) * FLOAT_BYTES / method.phases
-    fetching = cost.fetch_seconds(device, filters, method.taps * math.prod(method.whole) * FLOAT_BYTES)
+    staged = DType.BFLOAT16 if method.matrix_pairs and cost.has_matrix_unit(device) else DType.FLOAT32
+    tap_bytes, source = method.taps * staged.itemsize, patching.source_tile_of(staged)
+    filters = math.prod(block) * tap_bytes / method.phases
+    fetching = cost.fetch_seconds(device, filters, math.prod(method.whole) * tap_bytes)
     if patching.block_counts[-1] > 1 and not method.lanewise:  # each block reads the source again
-        read = patching.source_tile.size or points * block.matrices * block.sources * FLOAT_BYTES
+        read = source.size or points * block.matrices * block.sources * FLOAT_BYTES
         fetching += cost.fetch_seconds(device, read, read + filters + method.problem.w.nbytes)
     seconds = overlapped(_product_seconds(patching, points, columns, device), fetching)
-    seconds += _moving_seconds(patching, points, columns, device) + device.cpu_costs.threads.call_seconds
+    seconds += (
+        _moving_seconds(patching, source, points, columns, device) + device.cpu_costs.threads.call_seconds
+    )
     if method.sums_points or method.packs:
         seconds *= ceil_div(patching.patches, patching.parts)
     if method.packs:
@@ -121,18 +126,26 @@ def _product_seconds(patching: Patching, points: float, columns: int, device: De
         method.taps / method.phases,
         method.lanewise and not method.slides,
     )
+    if method.matrix_pairs and cost.has_matrix_unit(device):
+        line = points if method.taps == 1 else width
+        steps = taps * depth / (2 * method.matrix_pairs)
+        return matrices * cost.matrix_seconds(
+            device, lines=points / line, length=line, steps=steps, columns=columns
+        )
     if method.sums_points:
         rows, taps, depth = depth * method.taps, points / width, width
     elif method.dots:
         matrices, depth, columns, lanewise = method.whole.columns, depth // LANES, LANES, True
+    elif method.filter_form().has_twins:
+        depth, columns = depth // 2, 2 * columns
     return matrices * cost.product_seconds(
         device, rows=rows, taps=taps, depth=depth, columns=columns, lanewise=lanewise
     )
 
 
-def _moving_seconds(patching: Patching, points: float, columns: int, device: Device) -> float:
+def _moving_seconds(patching: Patching, source: Tile, points: float, columns: int, device: Device) -> float:
     """To stage the source's tile, and to store the target's."""
-    method, block, source = patching.method, patching.block, patching.source_tile
+    method, block = patching.method, patching.block
     source_layers, target_layers = (
         (method.whole.sources, method.whole.matrices) if method.lanewise else (1, 1)
     )

@@ -18,11 +18,13 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.cpu.filters import FilterForm, Piece, as_matrices
-from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT64, FLOAT_BYTES, LANES, pitch_of
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT64, LANES, pitch_of
 from graphconv.numerics.summation import LONGEST_RUN
 
 _WIDEST_SLIDING_FILTER = 15
 _MOST_DOT_TARGETS = 4
+# A matrix unit adds each step's sum to one total. Up to here that errs about as runs do.
+_MOST_MATRIX_STEPS = 2 * LONGEST_RUN
 
 
 class Staging(NamedTuple):
@@ -199,9 +201,8 @@ class Method:
         if self.dots:
             return FilterForm(columns, LANES, LANES, sources // LANES, self.taps)
         dtype = self.totals if self.sums_points else DType.FLOAT32
-        may_pair = self.problem.w.dtype is DType.BFLOAT16 and not (
-            self.lanewise or self.sums_points or sources % 2
-        )
+        is_even = not (self.lanewise or self.sums_points or sources % 2)
+        may_pair = is_even and self.problem.w.dtype is DType.BFLOAT16
         return FilterForm(
             matrices,
             columns,
@@ -211,7 +212,17 @@ class Method:
             parts=parts,
             dtype=dtype,
             may_pair=may_pair,
+            has_twins=is_even and not may_pair and self.padded_columns < LANES,
         )
+
+    @cached_property
+    def matrix_pairs(self) -> int:
+        """The pairs of bfloat16 that a matrix unit would take at a time, or 0 if it does not apply."""
+        sources = self.whole.sources
+        if not self.filter_form().may_pair or self.totals_in_float64:
+            return 0
+        pairs = next(count for count in range(LANES, 0, -1) if sources // 2 % count == 0)
+        return pairs if pairs > 1 and self.taps * sources // (2 * pairs) <= _MOST_MATRIX_STEPS else 0
 
     def filter_matrices(self, w: Buffer) -> Buffer:
         """The view that fits `filter_form`."""
@@ -281,11 +292,14 @@ class Patching:
 
     @cached_property
     def source_tile(self) -> Tile:
+        return self.source_tile_of(DType.FLOAT32)
+
+    def source_tile_of(self, dtype: DType) -> Tile:
         """A point is (matrix, source), or if lanewise (source, column)."""
         if self.method.reads_in_place:
             return Tile(0, 0)
         values = self.block.sources * (self.block.columns if self.method.lanewise else self.block.matrices)
-        pitch = pitch_of(values) if values > LANES // 2 else values * FLOAT_BYTES
+        pitch = pitch_of(values, dtype) if values > LANES // 2 else values * dtype.itemsize
         return Tile(math.prod(staging.size for staging in self.stagings), pitch)
 
     @property

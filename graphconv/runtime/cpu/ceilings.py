@@ -44,6 +44,7 @@ def measured_cpu(device: Device) -> Device:
 
     cores = min(device.processors, psutil.cpu_count(logical=False) or device.processors)
     single, paired = (cores * _core_rate(in_pairs) for in_pairs in (False, _host().has("avx512bf16")))
+    paired = max(paired, cores * _matrix_rate())
     bandwidth = _copy_rate(device.processors)
     return dataclasses.replace(device, fp32_flops=single, fp16_flops=paired, bandwidth=bandwidth)
 
@@ -51,11 +52,25 @@ def measured_cpu(device: Device) -> Device:
 @functools.cache
 def _core_rate(in_pairs: bool) -> float:
     loop = _multiply_adds(in_pairs)
+    return loop.flops_per_round / _round_seconds(lambda rounds: loop.run(rounds, 0.5), _ROUNDS)
 
-    def best(rounds: int, trials: int) -> float:
-        return min(wall_seconds(lambda: loop.run(rounds, 0.5)) for _ in range(trials))
 
-    return _ROUNDS * loop.flops_per_round / (best(_ROUNDS + 1, _TRIALS) - best(1, _TRIALS // 10))
+@functools.cache
+def _matrix_rate() -> float:
+    with uninterrupted():
+        from graphconv.nodes.cpu.routines import matrix_unit
+
+    if not matrix_unit.has_matrix_unit():
+        return 0.0
+    run = ctypes.CFUNCTYPE(None, ctypes.c_int64)(matrix_unit.multiply_in_registers())
+    return matrix_unit.ROUND_FLOPS / _round_seconds(run, _ROUNDS // 4)
+
+
+def _round_seconds(run: Callable[[int], object], rounds: int) -> float:
+    def best(count: int, trials: int) -> float:
+        return min(wall_seconds(lambda: run(count)) for _ in range(trials))
+
+    return (best(rounds + 1, _TRIALS) - best(1, _TRIALS // 10)) / rounds
 
 
 @functools.cache

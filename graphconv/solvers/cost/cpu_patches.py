@@ -61,7 +61,8 @@ class PatchVariant(Variant):
     @property
     def settings(self) -> Mapping[str, int]:
         patching, workers, *_ = self._preferred
-        return {"box": math.prod(patching.patch), **patching.block._asdict(), "threads": workers}
+        parts = {"parts": patching.parts} if self.method.packs else {}
+        return {"box": math.prod(patching.patch), **patching.block._asdict(), **parts, "threads": workers}
 
     def alternatives(self) -> Iterator[Variant]:
         ranks = range(len(_ranked(self.method, self.device)))

@@ -264,6 +264,12 @@ def store(address: Value, word: Word, count: Value | None = None) -> None:
     intrinsic(f"masked.store.{value.type.suffix}.p0", None, *arguments)
 
 
+def stream(address: Value, vector: Value) -> None:
+    """A store past the caches, which need not read the line first. The address is a multiple of its size."""
+    size = vector.type.lanes * vector.type.bits // 8
+    statement(f"store {vector}, {pointer(address)}, align {size}, !nontemporal !{{i32 1}}")
+
+
 def entry(table: Value, index: Word) -> Value:
     return load(table + index * WORD_BYTES)
 

@@ -29,7 +29,7 @@ from graphconv.nodes.cpu.filters import FilterForm, FilterMove, Piece
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, itemsize
 from graphconv.nodes.cpu.routines.boxes import Reach, Strides, boxes, move_box
 from graphconv.nodes.cpu.routines.products import multiplies_pairs, panel_columns
-from graphconv.nodes.cpu.routines.transforms import adder, apply, pairer, transformer
+from graphconv.nodes.cpu.routines.transforms import adder, apply, pairer, transformer, twinner
 
 
 class _Piece(NamedTuple):
@@ -87,6 +87,8 @@ def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: b
     pairs = form.may_pair and multiplies_pairs()
     if pairs:
         linear_map = pairer(pitch * row_taps)
+    elif form.has_twins:
+        linear_map = twinner(pitch * row_taps)
     elif not stores and form.positions == 1 and not form.domain.is_scaled:
         linear_map = []
     elif not stores:
@@ -105,7 +107,7 @@ def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: b
         for index, piece in enumerate(filter_pieces)
     ]
     job = _Job(
-        _move(stores, 1 + pairs, bool(linear_map)),
+        _move(stores, 1 + (pairs or form.has_twins), 2 if pairs else FLOAT_BYTES, bool(linear_map)),
         boxes(w, _strides, axes, pitch, stores=stores, tile_dtype=staged),
         linear_map, placed, len(placed), (depth, height, width), form.counts, form.block,
         form.columns, form.padded_columns, form.sources, form.matrix_bytes, itemsize(form.dtype),
@@ -134,7 +136,7 @@ def _strides(w: Buffer) -> Strides:
 
 @routine
 def _move(
-    stores: bool, sources_in_a_row: int, has_map: bool, /,
+    stores: bool, sources_in_a_row: int, value_bytes: int, has_map: bool, /,
     own: Value, addresses: Value, held: Value, tile: Value, start: Value, count: Value,
 ) -> None:  # fmt: skip
     job = read(_Job, own)
@@ -158,17 +160,13 @@ def _move(
                 move_box(job.boxes, addresses, tile, *box, column, columns, layer=matrix)
             for panel, width in () if stores else pieces(padded, panel_columns()):
                 before = (piece.first * job.padded_columns + (column + panel) * piece.number) * job.sources
-                place = (before + (piece.place * job.sources + source) * width) // sources_in_a_row
-                rows = tile + piece.tile_offset + panel * FLOAT_BYTES, first + place * FLOAT_BYTES
+                staged = tile + piece.tile_offset + panel * FLOAT_BYTES
+                packed = first + (before + (piece.place * job.sources + source) * width) * value_bytes
                 if not has_map:
-                    _copy_rows(*rows, sources, width, pitch)
+                    _copy_rows(staged, packed, sources, width, pitch)
                     continue
-                for row in loop(0, sources // sources_in_a_row):
-                    staged, packed = (
-                        rows[0] + row * sources_in_a_row * pitch,
-                        rows[1] + row * width * FLOAT_BYTES,
-                    )
-                    apply(job.linear_map, staged, packed, width)
+                for row in loop(0, sources, sources_in_a_row):
+                    apply(job.linear_map, staged + row * pitch, packed + row * width * value_bytes, width)
 
 
 def _copy_rows(source: Value, target: Value, rows: Value, width: Value, pitch: Value) -> None:

@@ -35,6 +35,7 @@ from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, WIDEST_PA
 from graphconv.nodes.cpu.patches import PatchGemm
 from graphconv.nodes.cpu.patching import Patching, phases_of, pieces_of
 from graphconv.nodes.cpu.routines.boxes import Reach, activations, boxes, move_box
+from graphconv.nodes.cpu.routines.matrix_unit import has_matrix_unit, matrix_multiplier
 from graphconv.nodes.cpu.routines.products import (
     Multiplier,
     Product,
@@ -131,7 +132,9 @@ class _Steps(NamedTuple):
             counts = [(axis.point_step, abs(axis.source_step)) for axis in method.axes]
         else:
             sizes = [staging.size for staging in patching.stagings]
-            units = tuple(math.prod(sizes[axis + 1 :]) * patching.source_tile.pitch for axis in range(4))
+            units = tuple(
+                math.prod(sizes[axis + 1 :]) * patching.source_tile_of(staged).pitch for axis in range(4)
+            )
             channel = staged.itemsize * (patching.block.columns if method.lanewise else 1)
             counts = [(staging.point_step, staging.tap_step) for staging in patching.stagings]
         points, taps = (list(map(operator.mul, each, units)) for each in zip(*counts, strict=True))
@@ -142,6 +145,7 @@ def call(node: PatchGemm) -> Call:
     patching, method = node.patching, node.patching.method
     form, whole, stagings, last = method.filter_form(), method.whole, patching.stagings, method.axes[-1]
     terms = Terms.PAIRED if form.may_pair and multiplies_pairs() else Terms.SINGLE
+    terms = Terms.TWINNED if form.has_twins else terms
     terms = Terms.LANEWISE if method.lanewise or method.dots else terms
     staged = DType.BFLOAT16 if terms is Terms.PAIRED else DType.FLOAT32
     steps, tile_dtype = _Steps.of(node, staged), DType.FLOAT32 if method.sums_points else method.totals
@@ -149,6 +153,8 @@ def call(node: PatchGemm) -> Call:
     if method.slides:
         window = Window(last.filter_size, last.stride, last.transposed)
         slider = slide(window, min(patching.patch[-1], MOST_POINTS), min(method.padded_columns, LANES))
+    elif terms is Terms.PAIRED and method.matrix_pairs and has_matrix_unit():
+        products = matrix_multiplier(form.padded_columns, method.matrix_pairs)
     else:
         products = multiplier(form.padded_columns, method.totals, terms)
     source_boxes: Word = 0
@@ -156,7 +162,10 @@ def call(node: PatchGemm) -> Call:
         reaches = [
             Reach(axis.source_size, *own[1:4]) for axis, own in zip(method.axes, stagings, strict=True)
         ]
-        strides, pitch = activations(whole.sources if method.lanewise else 1), patching.source_tile.pitch
+        strides, pitch = (
+            activations(whole.sources if method.lanewise else 1),
+            patching.source_tile_of(staged).pitch,
+        )
         source_boxes = boxes(node.source, strides, reaches, pitch, stores=False, tile_dtype=staged)
     source_steps = four_axes(node.source.spec.byte_strides, 0)
     axes = zip(
@@ -363,7 +372,8 @@ def _convolve(
 ) -> None:
     job = read(_Job, own)
     blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
-    together = LANES if dots else 2 if terms is Terms.PAIRED else 1
+    together = LANES if dots else 2 if terms in (Terms.PAIRED, Terms.TWINNED) else 1
+    term_bytes = FLOAT_BYTES * (1 + (terms is Terms.TWINNED))
     depth, term_step = job.sources.whole // together, job.channel_step * together
 
     def convolve(
@@ -374,7 +384,7 @@ def _convolve(
         lengths[3] = select(job.slider.differs(0), job.axes[3].patch, lengths[3])
         rows = work.list_offsets([*lengths[:3], select(job.slider.differs(0), 1, lengths[3])])
         stretch = most(phase.taps // most(phase.stretches, 1), 1) * depth
-        before = (phase.first_piece * job.padded_columns + work.column * phase.taps) * depth * FLOAT_BYTES
+        before = (phase.first_piece * job.padded_columns + work.column * phase.taps) * depth * term_bytes
         for windows, sums, filters in work.each_matrix(work.staged(firsts, phase)):
             product = Product(
                 windows, work.table, rows, phase.offsets, phase.stretches, stretch, term_step,

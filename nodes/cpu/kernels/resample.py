@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from graphconv.core.dtypes import DType
 from graphconv.ir.axis_maps import AxisMap
 from graphconv.nodes.cpu.code import compiling
 from graphconv.nodes.cpu.code.compiling import routine
@@ -28,19 +29,25 @@ from graphconv.nodes.cpu.code.language import (
     multiply_add,
     nest,
     pieces,
+    prefetch,
     select,
+    statement,
+    stream,
     vector_of,
     vectors,
     while_,
 )
 from graphconv.nodes.cpu.code.records import Call, as_double, read
-from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, itemsize
 from graphconv.nodes.cpu.routines.boxes import Strides, activations
 from graphconv.nodes.pointwise.resample import Resample
 
 _INT32 = Type("i32")
 # The vectors that share one walk over a point's taps.
 _TOGETHER = 4
+# A larger result would leave the caches before anything reads it.
+_LEAST_STREAMED_BYTES = 16 << 20
+_AHEAD_BYTES = 4096
 _ROW_LANES = 8
 _WINDOW = 2 * _ROW_LANES
 
@@ -100,7 +107,8 @@ def call(node: Resample) -> Call:
         accesses = Access.of(source, x.points[-1]), Access.of(result, y.points[-1])
         return Call(_along_rows(*accesses, node.takes_maximum), job, grain=width.outputs)
     accesses = Access.of(source, x.channel), Access.of(result, y.channel)
-    return Call(_across_channels(*accesses, node.takes_maximum), job)
+    streams = result is DType.FLOAT32 and node.y.spec.nbytes >= _LEAST_STREAMED_BYTES
+    return Call(_across_channels(*accesses, node.takes_maximum, streams), job)
 
 
 def _axis(axis: AxisMap) -> _Axis:
@@ -174,6 +182,7 @@ def _across_channels(
     source: Access,
     result: Access,
     takes_maximum: bool,
+    streams: bool,
     /,
     own: Value,
     addresses: Value,
@@ -190,12 +199,19 @@ def _across_channels(
         for line, weight in row.sources(job):
             for tap in loop(0, taps.number):
                 point = line + (taps.first + tap * job.axes[2].step) * job.x_strides.points[-1]
+                for offset in range(0, together * lanes * itemsize(source.dtype) * is_dense, CACHE_LINE):
+                    prefetch(point + channel * x_step + (offset + _AHEAD_BYTES))
                 for index, total in enumerate(totals):
                     value = source.read(point + (channel + index * lanes) * x_step, x_step, lanes, some)
                     total.value = _joined(total.value, value, weight * taps.weight(tap), takes_maximum)
-        for index, total in enumerate(totals):
-            target = row.y + w * job.y_strides.points[-1] + (channel + index * lanes) * y_step
-            result.write(target, y_step, row.finished(job, total, taps.number), some)
+        first = row.y + w * job.y_strides.points[-1] + channel * y_step
+        for is_streamed in branches((first % CACHE_LINE).equals(0)) if streams and together > 1 else [False]:
+            for index, total in enumerate(totals):
+                target, values = first + index * lanes * y_step, row.finished(job, total, taps.number)
+                if is_streamed:
+                    stream(target, values)
+                else:
+                    result.write(target, y_step, values, some)
 
     for row in _rows(job, addresses, start, count):
         for w in loop(row.first, row.first + row.points):
@@ -203,6 +219,8 @@ def _across_channels(
                 make(row, w, channel, _TOGETHER, None)
             for channel, some in vectors(job.channels - wide, lanes):
                 make(row, w, wide + channel, 1, some)
+    if streams:
+        statement("fence seq_cst")
 
 
 @routine

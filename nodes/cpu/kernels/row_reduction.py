@@ -11,7 +11,7 @@ from graphconv.core.dtypes import DType
 from graphconv.ir.expressions import Expression
 from graphconv.ir.reducers import Reducer
 from graphconv.nodes.cpu.code.compiling import routine
-from graphconv.nodes.cpu.code.elements import Access, converted
+from graphconv.nodes.cpu.code.elements import Access, Spacing, converted
 from graphconv.nodes.cpu.code.language import (
     Type,
     Value,
@@ -25,6 +25,7 @@ from graphconv.nodes.cpu.code.language import (
     lane_numbers,
     least,
     loop,
+    prefetch,
     select,
     sum_of_lanes,
     vectors,
@@ -37,6 +38,7 @@ from graphconv.nodes.pointwise.elementwise import Axis
 from graphconv.nodes.reductions.row_reduction import RowReduction
 
 _FLOATS = Type("float", LANES)
+_AHEAD_BYTES = 4096  # the hardware's own prefetching stops at the end of each page
 
 
 class _Nest(NamedTuple):
@@ -158,6 +160,7 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
         printer(each, entry(job.numbers, index), LANES) for index, each in enumerate(form.expressions)
     ]
     line_length = entry(job.inner.sizes, 0)
+    ahead = line_length * along[0] if form.side_by_side else _AHEAD_BYTES
 
     def walk(corners: list[Value], rows: Value | None) -> Iterator[tuple[list[Value], Value, Value | None]]:
         """Each vector's addresses, its places in the rows, and its count."""
@@ -193,6 +196,8 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
             divisor = job.length.cast("sitofp", "double") if reducer is Reducer.MEAN else 1
             found = _Sum(divisor) if reducer in (Reducer.SUM, Reducer.MEAN) else _Extreme(reducer)
             for at, places, some in walk(corners, rows):
+                if not totals and form.accesses[0].spacing is Spacing.DENSE:
+                    prefetch(at[0] + ahead)
                 exists = None if some is None or form.side_by_side else first_lanes(some, LANES)
                 found.take(evaluated(totals, at, some), places, exists)
             totals.append(found.result(joins_lanes=not form.side_by_side))

@@ -11,6 +11,7 @@ from graphconv.core.dtypes import DType
 from graphconv.nodes.cpu.code import compiling
 from graphconv.nodes.cpu.code.compiling import routine
 from graphconv.nodes.cpu.code.language import (
+    DOUBLE,
     FLOAT,
     WORD_BYTES,
     Type,
@@ -34,6 +35,7 @@ from graphconv.nodes.cpu.code.language import (
     pieces,
     prefetch,
     select,
+    shuffle,
     store,
     table_of,
     while_,
@@ -71,6 +73,7 @@ class Terms(Enum):
     SINGLE = auto()  # a float32
     LANEWISE = auto()  # a float32 for each column, as in a depthwise convolution
     PAIRED = auto()  # two bfloat16, and so has B
+    TWINNED = auto()  # two float32, and so has B, which is narrow: each sum takes two lanes
 
 
 class Multiplier(NamedTuple):
@@ -95,11 +98,13 @@ def multiplier(columns: int, totals: str = DType.FLOAT32, terms: Terms = Terms.S
 
     C has the type `totals`.
     """
+    return Multiplier(*(_multiply(width, totals, terms) for width in panel_widths(columns)))
+
+
+def panel_widths(columns: int) -> tuple[int, int]:
+    """Of the first panel, and of the last."""
     panel = panel_columns()
-    whole, last = (
-        _multiply(width, totals, terms) for width in (min(columns, panel), columns % panel or panel)
-    )
-    return Multiplier(whole, last)
+    return min(columns, panel), columns % panel or panel
 
 
 def multiply(multiplier: Multiplier, product: Product) -> None:
@@ -124,8 +129,9 @@ class _Run(NamedTuple):
 @routine
 def _multiply(width: int, totals: str, terms: Terms, /, own: Value, column: Value) -> None:
     """One panel."""
-    job, longest = read(Product, own), LONGEST_RUN // (2 if terms is Terms.PAIRED else 1)
+    job, longest = read(Product, own), LONGEST_RUN // (2 if terms in (Terms.PAIRED, Terms.TWINNED) else 1)
     run_taps, run_depth = (most(longest // job.depth, 1), ceil_div(job.depth, ceil_div(job.depth, longest)))
+    width *= 1 + (terms is Terms.TWINNED)
     is_packed = job.b_pitch.equals(0)
     b_pitch = select(is_packed, width * FLOAT_BYTES, job.b_pitch)
     b = job.b + column * FLOAT_BYTES * select(is_packed, job.taps * job.depth, 1)
@@ -170,7 +176,9 @@ def _all_rows(job: Product, run: _Run, b_pitch: Value, width: int, totals: str, 
                     offset.value += job.a_step
             for adds in branches(run.adds):
                 for index, own in enumerate(sums):
-                    _store_row(run.c + (row + index) * job.c_pitch, own, totals, adds)
+                    values = [each.value for each in own]
+                    values = _twins_added(values) if terms is Terms.TWINNED else values
+                    _store_row(run.c + (row + index) * job.c_pitch, values, totals, adds)
         done.value = row + taken
 
 
@@ -180,6 +188,9 @@ def _add_products(sums: list[list[Variable]], rows: list[Value], b: Value, terms
     factors = [load(b + offset, floats) for offset in offsets]
     for own, a in zip(sums, rows, strict=True):
         shared = as_value(load(a, FLOAT), floats)
+        if terms is Terms.TWINNED:
+            twins = as_value(load(a, DOUBLE), Type("double", floats.lanes // 2))
+            shared = emit(floats, f"bitcast {twins} to {floats}")
         for total, factor, offset in zip(own, factors, offsets, strict=True):
             term = load(a + offset, floats) if terms is Terms.LANEWISE else shared
             total.value = (_add_pairs if terms is Terms.PAIRED else multiply_add)(term, factor, total.value)
@@ -194,9 +205,15 @@ def _add_pairs(left: Value, right: Value, addend: Value) -> Value:
     return total
 
 
-def _store_row(address: Value, sums: list[Variable], totals: str, adds: bool) -> None:
-    for index, variable in enumerate(sums):
-        value = variable.value
+def _twins_added(sums: list[Value]) -> list[Value]:
+    lanes = sums[0].type.lanes
+    return [
+        shuffle(each, each, range(0, lanes, 2)) + shuffle(each, each, range(1, lanes, 2)) for each in sums
+    ]
+
+
+def _store_row(address: Value, sums: list[Value], totals: str, adds: bool) -> None:
+    for index, value in enumerate(sums):
         if totals != DType.FLOAT32:
             value = value.cast("fpext", "double") if totals == FLOAT64 else value.cast("fptosi", "i32")
         place = address + index * value.type.lanes * itemsize(totals)

@@ -24,6 +24,7 @@ from graphconv.nodes.cpu.code.language import (
     multiply_add,
     nest,
     prefetch,
+    shuffle,
     stack,
     store,
 )
@@ -79,6 +80,11 @@ def adder(totals: str, parts: int, part_step: int) -> list[tuple[Word, ...]]:
 def pairer(row_step: int) -> list[tuple[Word, ...]]:
     """Makes one row of pairs from two rows of float32 that hold bfloat16 values."""
     return [_Sum(_pair(), 2, row_step)]
+
+
+def twinner(row_step: int) -> list[tuple[Word, ...]]:
+    """Interleaves two rows of float32."""
+    return [_Sum(_twin(), 2, row_step)]
 
 
 def apply(linear_map: Value, source: Value, target: Value, values: Word) -> None:
@@ -184,3 +190,12 @@ def _pair(own: Value, source: Value, target: Value, values: Value) -> None:
         store(
             target + offset, load(source + offset, bits) >> 16 | load(source + job.part_step + offset, bits)
         )
+
+
+@routine
+def _twin(own: Value, source: Value, target: Value, values: Value) -> None:
+    job, floats = read(_Sum, own), Type("float", _NARROWEST)
+    lanes = [lane + row * _NARROWEST for lane in range(_NARROWEST) for row in (0, 1)]
+    for offset in loop(0, values * FLOAT_BYTES, _NARROWEST * FLOAT_BYTES):
+        first, second = (load(source + offset + each, floats) for each in (0, job.part_step))
+        store(target + 2 * offset, shuffle(first, second, lanes))

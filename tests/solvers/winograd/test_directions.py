@@ -78,7 +78,7 @@ def test_conv_transpose_with_a_bias_an_activation_and_a_residual(device, channel
 
 
 def test_a_data_gradient_in_slices(device):
-    options = {"algorithm": "winograd_4x4_split", "workspace_limit": 400_000, "threads": 1}
+    options = {"algorithm": "winograd_4x4_split", "workspace_limit": 200_000, "threads": 1}
     error, choice = gradient_error("backward_data", (1, 16, 61, 59), (16, 16, 3, 3), device, **options)
     assert choice.estimate.in_flight < choice.estimate.variant.units
     assert_within(error, 1e-5)
