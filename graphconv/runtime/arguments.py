@@ -171,7 +171,7 @@ def _admit_destination(destination: Argument, seen: list[Argument]) -> None:
             f"run: {destination.label} is negated or zeroed lazily, as z.conj().imag is, so its memory is "
             "not its values: give a plain tensor, and copy_ that into it"
         )
-    if not kind.is_mutable or (view.device == HOST and not kind.to_numpy(array).flags.writeable):
+    if not kind.is_mutable or (view.device == HOST and kind.is_read_only(array)):
         raise InvalidValueError(f"run: {destination.label} is read-only: give an array that can be written")
     if not as_planned and _overlaps_itself(view):
         raise InvalidValueError(

@@ -45,6 +45,10 @@ class ArrayKind(ABC):
         """Whether its memory holds something other than its values."""
         return False
 
+    def is_read_only(self, array: Any) -> bool:
+        """Of a host array."""
+        return not self.to_numpy(array).flags.writeable
+
     def resolved(self, array: Any, stream: Any) -> Any:
         """A lazy array's values in memory, for a run on `stream`, or if that is None the current one."""
         raise NotImplementedError
@@ -89,6 +93,9 @@ class _PyTorch(ArrayKind):
 
     def is_lazy(self, array: Any) -> bool:
         return is_lazy(array)
+
+    def is_read_only(self, array: Any) -> bool:
+        return False
 
     def resolved(self, array: Any, stream: Any) -> Any:
         if stream is None or not array.is_cuda:

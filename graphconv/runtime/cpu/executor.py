@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib.metadata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.core.errors import InvalidValueError
+from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.planning.probing.gathering import Probes
 from graphconv.planning.schedule import Arena, Schedule
@@ -201,4 +203,11 @@ def _is_usable_in_place(argument: Argument) -> bool:
 
 
 def _new_array(buffer: Buffer, purpose: str) -> NDArray[Any]:
-    return view(allocate(buffer.spec.nbytes, purpose, "use a smaller batch"), buffer.spec)
+    size, shape, dtype, strides = _form(buffer.spec)
+    return np.ndarray(shape, dtype, allocate(size, purpose, "use a smaller batch"), 0, strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _form(spec: TensorSpec) -> tuple[int, Shape, np.dtype[Any], Shape]:
+    """A short run would notice the time that these take."""
+    return spec.nbytes, spec.shape, spec.dtype.numpy, spec.byte_strides

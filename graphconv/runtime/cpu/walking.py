@@ -42,7 +42,7 @@ from graphconv.nodes.cpu.code.language import (
 from graphconv.nodes.cpu.code.records import read
 
 # In microseconds. A waiting thread spins, then offers its core to others between looks, and then sleeps.
-_SPINNING, _YIELDING = 20, 400
+_SPINNING, _YIELDING = 100, 400
 # What is saved covers a rare loss of a scheduler's turn. A debt is paid with a multiple of it spent alone.
 _MOST_CREDIT, _MOST_DEBT, _LONGEST_ALONE = 30_000, 2_000, 2_000_000
 _ALONE_PER_DEBT = 16
