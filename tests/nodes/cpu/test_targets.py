@@ -30,6 +30,8 @@ def convolutions(side=20):
     wide = conv(x, 70, 3, "winograd_4x4_fp32", activation="silu")
     deep = conv(conv(wide, 70, 5, "direct_groups", groups=70), 300, 1, "implicit_gemm")
     y = conv(g.group_norm(deep, 10), 3, 3, "direct_channels")
+    g.output("narrow", conv(x, 21, 3, "direct_channels", groups=3))
+    g.output("raw", conv(x, 70, 2, "implicit_gemm_im2col_raw"))
     g.output("y", g.softmax(g.avg_pool(y, 3), 3))
     for name in ("winograd_2x2_fp32", "implicit_gemm"):
         g.output(name, g.conv_backward_weights(x, wide, (70, 24, 3, 3), padding=1, algorithm=name))
@@ -58,7 +60,7 @@ def test_avx2_gives_the_bits_of_avx_512(monkeypatch):
 @pytest.mark.parametrize("has_pairs", [True, False])
 @pytest.mark.parametrize(("direction", "stride"), [("forward", 1), ("backward_data", 2)])
 def test_bfloat16_keeps_its_predicted_error_with_and_without_pairs(direction, stride, has_pairs, monkeypatch):
-    monkeypatch.setattr(compiling, "target", HOST if has_pairs else HOST.without("avx512bf16"))
+    monkeypatch.setattr(compiling, "target", HOST.without("amx" if has_pairs else "avx512bf16"))
     monkeypatch.setattr(products, "_add_pairs", mock.Mock(wraps=products._add_pairs))
     monkeypatch.setattr(compiling, "_addresses", {})
     error, choice = problem_error(

@@ -85,6 +85,26 @@ def test_a_run_does_not_wait_for_threads_that_never_come(monkeypatch):
     np.testing.assert_array_equal(make_plan(threads=4).run({"x": x})["y"], expected)
 
 
+def test_the_leader_works_alone_for_a_while_once_sharing_has_lost_time(monkeypatch):
+    monkeypatch.setattr(crews, "_idle", {})
+    monkeypatch.setattr(crews, "_start", lambda *arguments: None)
+    plan, x = make_plan(threads=3), normal(SHAPE)
+    expected = plan.run({"x": x})["y"]
+    words = crews._idle[crews.Crew][-1]._words
+
+    def shared_steps():
+        earlier = words[walking.EPOCH // 8]
+        np.testing.assert_array_equal(plan.run({"x": x})["y"], expected)
+        return words[walking.EPOCH // 8] - earlier
+
+    words[[walking.ALONE_FOR // 8, walking.TICKS_PER_MICROSECOND // 8]] = 0, 1 << 24  # for hours
+    assert shared_steps() > 1
+    words[walking.CREDIT // 8] = -(1 << 50)
+    assert (shared_steps(), shared_steps()) == (1, 0)
+    words[walking.ALONE_SINCE // 8] -= words[walking.ALONE_FOR // 8]
+    assert shared_steps() > 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU's OpenMP and fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_tensors_run_on_pytorchs_threads_except_after_a_fork(monkeypatch):
@@ -191,7 +211,7 @@ def test_a_child_forked_during_a_run_can_run(before_each_stretch):
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("algorithm", ["winograd", "implicit_gemm"])
+@pytest.mark.parametrize("algorithm", ["winograd", "winograd_4x4_split", "implicit_gemm"])
 def test_a_run_allocates_only_its_outputs(algorithm):
     plan = make_plan(threads=2, algorithm=algorithm)
     x, y = normal(SHAPE), np.empty(SHAPE, np.float32)
