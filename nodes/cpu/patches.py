@@ -103,7 +103,8 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
     staged = DType.BFLOAT16 if method.matrix_pairs and cost.has_matrix_unit(device) else DType.FLOAT32
     tap_bytes, source = method.taps * staged.itemsize, patching.source_tile_of(staged)
     filters = math.prod(block) * tap_bytes / method.phases
-    fetching = cost.fetch_seconds(device, filters, math.prod(method.whole) * tap_bytes)
+    again = 1 - 1 / max(patching.patches, 1)  # the first time, they come from memory
+    fetching = again * cost.fetch_seconds(device, filters, math.prod(method.whole) * tap_bytes)
     if patching.block_counts[-1] > 1 and not method.lanewise:  # each block reads the source again
         read = source.size or points * block.matrices * block.sources * FLOAT_BYTES
         fetching += cost.fetch_seconds(device, read, read + filters + method.problem.w.nbytes)
