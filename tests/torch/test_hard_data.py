@@ -8,6 +8,7 @@ from torch import nn
 
 import graphconv as gcv
 import graphconv.torch as gct
+from graphconv.core.processors import has_amx
 from tests.torch.cases import TOLERANCES, in_float64, relative_error, strict_and_fresh  # noqa: F401
 from tests.tuning.data.hard_data import KINDS, hard_data
 
@@ -74,5 +75,6 @@ def test_on_normal_data_no_layer_moves(name, device):
         for _ in range(62):
             layer(x)
     (plan,) = gct.plans()
-    assert plan.explain()[0].variant.startswith("winograd") or device == "cuda"
+    has_tensor_cores = device == "cuda" or (name == "bf16" and has_amx())
+    assert plan.explain()[0].variant.startswith("winograd") or has_tensor_cores
     assert not plan._options.moves
