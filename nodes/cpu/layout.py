@@ -1,4 +1,4 @@
-"""How the CPU's kernels want memory laid out. No size here depends on the processor, so any can run a plan."""
+"""How the CPU's kernels want memory laid out. No size here depends on the processor."""
 
 from graphconv.core.dtypes import DType
 from graphconv.core.sizes import round_up

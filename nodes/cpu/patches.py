@@ -108,7 +108,9 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
     if patching.block_counts[-1] > 1 and not method.lanewise:  # each block reads the source again
         read = source.size or points * block.matrices * block.sources * FLOAT_BYTES
         fetching += cost.fetch_seconds(device, read, read + filters + method.problem.w.nbytes)
-    seconds = overlapped(_product_seconds(patching, points, columns, device), fetching)
+    seconds = _product_seconds(patching, points, columns, device)
+    # A matrix unit already takes all that the second-level cache can give, and hides no fetch.
+    seconds = seconds + fetching if staged is DType.BFLOAT16 else overlapped(seconds, fetching)
     seconds += (
         _moving_seconds(patching, source, points, columns, device) + device.cpu_costs.threads.call_seconds
     )

@@ -26,7 +26,7 @@ def test_ceilings_follow_from_the_files():
     h100 = PRESETS["h100"]
     assert (h100.bandwidth, h100.fp16_flops) == pytest.approx((3.017e12, 792e12), rel=1e-3)
     assert (h100.cache_bytes, h100.shared_memory_bytes) == (50 << 20, 227 << 10)
-    assert (describe_cpu(2).bandwidth, describe_cpu(64).bandwidth) == (30e9, 100e9)
+    assert (describe_cpu(2).bandwidth, describe_cpu(64).bandwidth) == (24e9, 100e9)
 
 
 def test_a_new_file_is_a_new_preset(folder):

@@ -181,7 +181,9 @@ def _scratch_bytes(patching: Patching) -> int:
 
 def _parts(patching: Patching, threads: int) -> list[int]:
     if patching.method.packs:
-        return [min(ceil_div(units, patching.blocks), patching.patches) for units in (threads, 4 * threads)]
+        return [
+            min(ceil_div(units, patching.blocks), patching.patches or 1) for units in (threads, 4 * threads)
+        ]
     if not patching.method.sums_points:
         return [1]
     fitting = _MOST_TOTALS_BYTES // patching.method.filter_form().held_bytes

@@ -32,5 +32,5 @@ class CpuImplicitGemm(Solver):
                 yield PatchVariant(
                     f"{self.name}_{form}_short", replace(method, totals_in_float64=True), device
                 )
-        if problem.direction is Direction.FORWARD and problem.groups == 1 and problem.y.size:
+        if problem.direction is Direction.FORWARD and problem.groups == 1:
             yield PatchVariant(f"{self.name}_im2col_raw", replace(method, packs=True), device)
