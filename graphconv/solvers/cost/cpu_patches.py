@@ -87,6 +87,9 @@ class PatchVariant(Variant):
             taps, depth = most_taps(method.problem), method.filter_form().sources
             run = run_length(taps, depth)
             terms = run if method.totals == FLOAT64 else taps * depth
+            if method.filter_form().has_twins:  # two lanes share each run, and are then added
+                half = run // 2 + _LANE_SUM_TERMS // 4
+                terms, run = terms * half // run, half
             if method.dots:  # adding the lanes rounds four times more
                 terms, run = terms + _LANE_SUM_TERMS, run + _LANE_SUM_TERMS
         return math.hypot(fp32_sum_error(terms, run), ROUNDING_ERROR[method.problem.result.dtype])
