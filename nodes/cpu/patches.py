@@ -117,7 +117,7 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
     if method.sums_points or method.packs:
         seconds *= ceil_div(patching.patches, patching.parts)
     if method.packs:
-        seconds += method.filter_form().staging_whole().moving_seconds(device) / patching.blocks
+        seconds += method.block_form.moving_seconds(device) / patching.blocks
         seconds += method.problem.w.nbytes / patching.blocks / thread_bandwidth(device) / patching.blocks
     return seconds
 

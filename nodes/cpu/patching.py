@@ -7,7 +7,7 @@ Its sums go to a second tile, and from there through the epilogue to the target.
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -197,6 +197,15 @@ class Method:
         return self.padded(self.whole.columns)
 
     def filter_form(self, parts: int = 1) -> FilterForm:
+        return self._form if parts == 1 else replace(self._form, parts=parts)
+
+    @cached_property
+    def block_form(self) -> FilterForm:
+        """Where it `packs`."""
+        return self._form.staging_whole()
+
+    @cached_property
+    def _form(self) -> FilterForm:
         matrices, sources, columns = self.whole
         if self.dots:
             return FilterForm(columns, LANES, LANES, sources // LANES, self.taps)
@@ -209,7 +218,6 @@ class Method:
             self.padded_columns,
             sources,
             self.taps,
-            parts=parts,
             dtype=dtype,
             may_pair=may_pair,
             has_twins=is_even and not may_pair and self.padded_columns < LANES,
@@ -328,7 +336,7 @@ class Patching:
         """A packed block, and the tile through which it passes."""
         if not self.method.packs:
             return 0, 0
-        form = self.method.filter_form().staging_whole()
+        form = self.method.block_form
         return round_up(
             form.matrix_bytes // form.padded_columns * self.block.columns, CACHE_LINE
         ), form.scratch_bytes

@@ -221,7 +221,7 @@ def call(node: PatchGemm) -> Call:
 
 
 def _packing(node: PatchGemm) -> _Packing:
-    patching, form = node.patching, node.patching.method.filter_form().staging_whole()
+    patching, form = node.patching, node.patching.method.block_form
     block_bytes, tile_bytes = patching.packing_bytes
     tile = patching.scratch_bytes - tile_bytes
     packer = mover(form, pieces_of(patching.method.axes), node.factor, False)
