@@ -24,6 +24,7 @@ from graphconv.torch.compiling.partitioning import partition
 from graphconv.torch.compiling.pipeline import Pipeline
 from graphconv.torch.compiling.traced import BUFFER, NAME, PARAMETER, ROLE, aten
 from graphconv.torch.compiling.training.batched import UnlessBatched
+from graphconv.torch.compiling.training.biases import spare_idle_biases
 from graphconv.torch.compiling.training.calls import CALLS
 from graphconv.torch.compiling.training.saving import split_joint_graph
 from graphconv.torch.compiling.training.second_order import WithSecondOrder
@@ -113,9 +114,10 @@ def _compile(
             return CapturedPipeline(graph, pipeline, cache_weights)
         return run
 
-    if is_training and options.algorithm == "auto" and options.tolerance is None:
-        for each in module.modules():
-            if isinstance(each, fx.GraphModule):
+    for each in module.modules():
+        if is_training and isinstance(each, fx.GraphModule):
+            spare_idle_biases(each.graph)
+            if options.algorithm == "auto" and options.tolerance is None:
                 fold_upsampling(each.graph)
     keep_calls_whole(module, CALLS if is_training else {})
     compiler = aot_autograd(

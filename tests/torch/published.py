@@ -96,7 +96,8 @@ def test_in_training_every_gradient_is_within_twice_pytorchs_error(name, device)
     if name in TRAINED:
         model, inputs, *_ = TRAINED[name](True)
     else:
-        model, shape = OTHERS[name][0]()
+        with torch.no_grad():  # or a weight norm's result could not be copied
+            model, shape = OTHERS[name][0]()
         inputs = [torch.randn(shape)]
     for module in model.modules():  # float64 would draw other numbers
         if isinstance(module, torch.nn.modules.dropout._DropoutNd):

@@ -18,7 +18,7 @@ from graphconv.runtime.discovery import resolve_device
 from graphconv.torch.compiling import pipeline, whole_calls
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.traced import is_view
-from graphconv.torch.compiling.training import portions
+from graphconv.torch.compiling.training import pooling, portions
 from graphconv.torch.runners import plan_options
 from graphconv.verification.simulation import simulate
 from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
@@ -170,6 +170,24 @@ def test_upsampling_before_a_convolution_is_never_stored(device, stages):
     assert nodes.count(whole_calls.interpolate) == 1
 
 
+def test_a_bias_before_a_norm_has_zeros_for_its_gradient(device):
+    model = nn.Sequential(conv(), nn.InstanceNorm2d(8), conv(), nn.BatchNorm2d(8).eval()).to(device)
+    state = state_after_backward(model, torch.randn(2, 8, 8, 8, device=device), call=compiled(model))
+    assert not state["0.bias"].any()
+    assert state["2.bias"].all()
+
+
+@pytest.mark.parametrize(
+    ("size", "geometry"),
+    [((9, 8), (3, 2, 1)), ((7, 10), ((2, 3), (3, 2), 0, 1, True)), ((4, 5, 6), (2, 2)), ((6, 6), (2, 1, 1))],
+)
+def test_max_pooling_gives_each_gradient_to_the_first_maximum(size, geometry, device, stages):
+    pool = getattr(F, f"max_pool{len(size)}d")
+    model = Composed(lambda x: pool(x, *geometry))
+    assert_as_eager(model, torch.randint(3, (2, 3, *size)).float(), device)
+    assert pooling.max_pool_gradient in {node.target for run in stages for node in run.stage.nodes}
+
+
 def test_frozen_norms_and_those_without_parameters(device):
     def forward(x, first, frozen, plain, flat):
         return flat(plain(F.relu6(frozen(first(x)))).flatten(1)[:, ::9])
@@ -184,6 +202,8 @@ def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monk
     """Plans save channels-last images for a channels-first model."""
 
     def checking_strides(module, examples, settings):
+        assert "graphconv_whole" not in module.code  # which Inductor could not fuse
+
         def run(*arguments):
             assert [each.stride() for each in arguments] == [each.stride() for each in examples]
             return module(*arguments)
@@ -191,7 +211,11 @@ def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monk
         return run
 
     monkeypatch.setattr("graphconv.torch.compiling.leftovers.compile_with_inductor", checking_strides)
-    model = Composed(lambda x, first, second: second(torch.erfinv(first(x).tanh() / 2)), conv(), conv())
+
+    def forward(x, first, second, norm):
+        return norm(torch.erfinv(second(torch.erfinv(first(x).tanh() / 2)).tanh() / 2))
+
+    model = Composed(forward, conv(), conv(), nn.GroupNorm(2, 8))
     assert_as_eager(model, torch.randn(2, 8, 8, 8), device)
 
 
@@ -203,7 +227,7 @@ def test_inductor_takes_pooling_and_linear_layers_around_a_checkpoints_attention
         return F.scaled_dot_product_attention(x, x, x).tanh()
 
     def forward(x, first, norm, second, linear):
-        x = second(F.max_pool2d(norm(first(x)).relu(), 2))
+        x = second(F.max_pool2d(norm(first(x)).relu(), 3, 2, 1))
         return linear(checkpoint(attend, x, use_reentrant=False).mean((2, 3)))
 
     model = Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))

@@ -9,6 +9,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode, tracing
 
 from graphconv.core.errors import warn
+from graphconv.torch.compiling.moves import FILLS
 from graphconv.torch.compiling.results import Form
 from graphconv.torch.compiling.stages import Stage
 from graphconv.torch.compiling.traced import (
@@ -87,6 +88,6 @@ def compile_with_inductor(
 
 
 def _is_worth_compiling(node: fx.Node) -> bool:
-    return not (is_view(node) or is_member(node) or handles_a_generator(node)) and any(
-        not (is_host_scalar(result) or result.is_meta) for result in tensors_of(node)
-    )
+    return not (
+        is_view(node) or is_member(node) or handles_a_generator(node) or node.target in FILLS
+    ) and any(not (is_host_scalar(result) or result.is_meta) for result in tensors_of(node))

@@ -11,10 +11,9 @@ from torch.autograd import profiler
 
 from graphconv.torch.compiling.leftovers import Leftovers, LeftoverStage
 from graphconv.torch.compiling.lengths.symbols import plain_symbols, symbols_in_shapes
-from graphconv.torch.compiling.partitioning import is_argument
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.stages import Stage
-from graphconv.torch.compiling.traced import example_of
+from graphconv.torch.compiling.traced import example_of, is_argument
 from graphconv.torch.options import Options
 from graphconv.torch.tensors import picker
 from graphconv.torch.watching import range_named

@@ -11,12 +11,12 @@ from torch import Tensor, fx
 from graphconv.torch.compiling import whole_calls
 from graphconv.torch.compiling.traced import ROLE, aten, example_of
 
-# A plan may hand on a tensor in another memory order than the traced one, of which a view must copy.
-REPLACEMENTS: dict[Any, Any] = {
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-    **whole_calls.FUNCTIONS,
-}
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def in_pytorch(target: Any) -> Any:
+    """A plan may hand on a tensor in another memory order than the traced one, of which a view must copy."""
+    return aten.reshape.default if target in _VIEWS else whole_calls.FUNCTIONS.get(target, target)
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Stage:
         copies = {source: graph.placeholder(source.name) for source in self.sources}
         for node in self.nodes:
             copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-            copy.target = REPLACEMENTS.get(node.target, node.target)
+            copy.target = in_pytorch(node.target)
         graph.output(tuple(copies[output] for output in self.outputs))
         root = self.nodes[0].graph.owning_module
         assert root is not None

@@ -51,6 +51,11 @@ def device_of(node: fx.Node) -> torch.device | None:
     return next((tensor.device for tensor in tensors_of(node)), None)
 
 
+def is_argument(node: fx.Node) -> bool:
+    """Or a constant tensor, which the stages get in the same way."""
+    return node.op == "placeholder" or (node.op == "get_attr" and bool(tensors_of(node)))
+
+
 def is_number(node: fx.Node) -> bool:
     return isinstance(example_of(node), (int, float, *SYMBOLS))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphconv.torch.compiling.stages import REPLACEMENTS
+from graphconv.torch.compiling.stages import in_pytorch
 from graphconv.torch.compiling.traced import is_incoming_gradient
 
 
@@ -28,7 +28,7 @@ class UnlessBatched:
     def _in_pytorch(self) -> fx.GraphModule:
         graph = copy.deepcopy(self._module.graph)
         for node in graph.nodes:
-            node.target = REPLACEMENTS.get(node.target, node.target)
+            node.target = in_pytorch(node.target)
         return fx.GraphModule(self._module, graph)
 
 

@@ -64,11 +64,17 @@ class _Norm(torch.autograd.Function):
         of_input = gradient * _over_space(scale, input)
         if ctx.groups:
             points = math.prod(input.shape[2:]) * (input.shape[0] if ctx.joins_samples else 1)
-            mean, along = (_group_means(each, weight, ctx.groups) for each in (of_bias, of_weight))
-            unit, zero = (each.unflatten(-1, (ctx.groups, -1)) for each in (unit, zero))
-            slope, offset = along * unit * unit / -points, (along * zero + mean) * unit / -points
-            slope, offset = (_over_space(each.flatten(-2), input) for each in (slope, offset))
-            of_input = of_input + (input * slope + offset)
+            if ctx.groups == input.shape[1]:
+                slope, offset = (
+                    of_weight * unit * scale / -points,
+                    (of_weight * zero + of_bias) * scale / -points,
+                )
+            else:
+                mean, along = (_group_means(each, weight, ctx.groups) for each in (of_bias, of_weight))
+                unit, zero = (each.unflatten(-1, (ctx.groups, -1)) for each in (unit, zero))
+                slope, offset = along * unit * unit / -points, (along * zero + mean) * unit / -points
+                slope, offset = slope.flatten(-2), offset.flatten(-2)
+            of_input = of_input + (input * _over_space(slope, input) + _over_space(offset, input))
         totals = (each if ctx.joins_samples else each.sum(0) for each in (of_weight, of_bias))
         found = zip((of_input.to(input.dtype), *totals), ctx.needs_input_grad, strict=False)
         return *(each if is_needed else None for each, is_needed in found), None, None, None, None
@@ -87,7 +93,7 @@ def _over_space(each_channel: Tensor, input: Tensor) -> Tensor:
 
 def _group_means(sums: Tensor, weight: Tensor | None, groups: int) -> Tensor:
     grouped: Tensor = (sums if weight is None else sums * weight).unflatten(-1, (groups, -1))
-    return grouped if groups == sums.shape[-1] else grouped.mean(-1, keepdim=True)
+    return grouped.mean(-1, keepdim=True)
 
 
 def _measured_norm(

@@ -14,11 +14,13 @@ from graphconv.torch.compiling.traced import (
     is_fixed,
     is_incoming_gradient,
 )
+from graphconv.torch.compiling.training.pooling import compare_taps
 
 
 def rewrite(graph: fx.Graph) -> None:
     backward = backward_nodes(graph)
     _read_signs_from_results(graph)
+    compare_taps(graph)
     _keep_wide_gradients(graph, backward)
     for node in reversed(list(graph.nodes)):
         if node in backward and _is_only_read_in_halves(node):

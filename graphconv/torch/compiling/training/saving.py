@@ -27,6 +27,7 @@ from graphconv.torch.compiling.training.rewrites import backward_nodes, rewrite
 
 # An operand with less than this part of the result's bytes is not worth a thought.
 _SMALL_SHARE = 8
+_MOST_COEFFICIENT_BYTES = 1 << 20
 _COPIES = (aten.clone.default, whole_calls.interpolate)
 _COMPARISONS = (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)
 _LOGIC = (aten.logical_and, aten.logical_or, aten.logical_not, aten.bitwise_and, aten.bitwise_or)
@@ -65,7 +66,7 @@ def _policies(graph: fx.Graph) -> dict[fx.Node, CheckpointPolicy]:
         if node in backward or node.op != "call_function" or not isinstance(example_of(node), Tensor):
             continue
         large = [each for each in node.all_input_nodes if bytes_of(each) * _SMALL_SHARE > bytes_of(node)]
-        if node in saved:
+        if node in saved or _is_a_coefficient(node):
             policies[node] = CheckpointPolicy.MUST_SAVE
         elif (is_elementwise(node) or _is_better_made_again(node)) and at_hand.issuperset(large):
             at_hand.add(node)
@@ -74,6 +75,12 @@ def _policies(graph: fx.Graph) -> dict[fx.Node, CheckpointPolicy]:
         elif _is_better_made_again(node):
             policies[node] = CheckpointPolicy.MUST_RECOMPUTE
     return policies
+
+
+def _is_a_coefficient(node: fx.Node) -> bool:
+    """Such as a norm's scales, which would be a launch each to compute again."""
+    is_small = example_of(node).ndim <= 2 and bytes_of(node) <= _MOST_COEFFICIENT_BYTES
+    return is_small and is_elementwise(node) and node.target not in CASTS and not _is_better_made_again(node)
 
 
 def _stored_source(node: fx.Node) -> fx.Node:
