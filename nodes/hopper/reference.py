@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from graphconv.core.dtypes import DType
 from graphconv.core.phases import group_channels
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div
-from graphconv.core.tensors import TensorSpec
+from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.reference import sums_of_halves, unpacked, unscaled, unswapped
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.batched_gemm import HopperBatchedGemm
     from graphconv.nodes.hopper.convolution import HopperConvolution
     from graphconv.nodes.hopper.implicit_gemm import HopperImplicitGemm
-    from graphconv.nodes.hopper.patch_gradient import PatchWeightGradient
+    from graphconv.nodes.hopper.patch_gradient import GradientGrid, PatchWeightGradient
     from graphconv.nodes.hopper.patches import PatchConvolution
     from graphconv.nodes.hopper.resident import ResidentGemm
     from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
@@ -81,14 +82,36 @@ def weight_gradient(node: HopperWeightGradient, memory: Memory, span: Span) -> N
 
 
 def patch_gradient(node: PatchWeightGradient, memory: Memory, span: Span) -> None:
-    """As if the last part of the sum had got every tile."""
-    problem = node.problem
-    dy = unpacked(memory, node.left, 1, problem.group_out_channels, split=False, has_map=True)
-    x = unpacked(memory, node.right, 1, problem.group_in_channels, split=False, has_map=True)
-    *others, last = range(node.writer.splits)
-    for part in others:
-        write_result(node.writer, memory, np.zeros(problem.w.shape), part)
-    write_result(node.writer, memory, unscaled(node, memory, sums_of_halves(problem, x, dy)), last)
+    """The parts of the sum take the tiles in turn."""
+    problem, grid, splits = node.problem, node.grid, node.writer.splits
+    dy, x = (
+        unpacked(memory, operand, 1, tensor.shape[1], split=False, has_map=True).reshape(
+            *tensor.shape[:2], *grid.map_grid(tensor)[1:]
+        )
+        for operand, tensor in ((node.left, problem.y), (node.right, problem.x))
+    )
+    padding, dilation = (
+        grid.arranged((before for before, _ in problem.padding), 0),
+        grid.arranged(problem.dilation, 1),
+    )
+    parts = np.zeros((splits, *problem.w.shape[:2], *grid.taps))
+    for tap in np.ndindex(grid.taps):
+        plane, row, column = (
+            index * step - before for index, step, before in zip(tap, dilation, padding, strict=True)
+        )
+        products = _by_tile(grid, dy, (-plane, 0, 0)) @ _by_tile(grid, x, (0, row, column)).mT
+        np.add.at(parts[(..., *tap)], np.arange(grid.summed_tiles) % splits, products)
+    for part, sums in enumerate(parts):
+        write_result(node.writer, memory, unscaled(node, memory, sums.reshape(problem.w.shape)), part)
+
+
+def _by_tile(grid: GradientGrid, values: Float64, shifts: Shape) -> Float64:
+    """(tiles, channels, a tile's points), from those that lie `shifts` further on."""
+    cuts = list(zip(grid.sample_tiles, grid.tile.size, strict=True))
+    for axis, ((count, size), shift) in enumerate(zip(cuts, shifts, strict=True), start=2):
+        values = take_or_zero(values, np.arange(count * size) + shift, axis)
+    tiles = values.reshape(*values.shape[:2], *itertools.chain(*cuts)).transpose(0, 2, 4, 6, 1, 3, 5, 7)
+    return tiles.reshape(grid.summed_tiles, values.shape[1], -1)
 
 
 def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:

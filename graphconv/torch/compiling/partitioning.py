@@ -1,6 +1,5 @@
 """Cutting an ATen graph into as few stages as its dependencies allow."""
 
-
 from torch import fx
 
 from graphconv.torch.compiling.levels import Levels
