@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from benchmarks import rows
 from benchmarks.rows import Results, Row
 
-_SETS = ("wide", "narrow", "large_filter", "general", "cpu")
+_SETS = ("wide", "narrow", "large_filter", "thin", "general", "cpu")
 _MARKERS = {"fp32": "s", "tf32": "D", "bf16": "o", "fp16": "^"}
 _RATIO_TICKS = (0.7, 1, 1.5, 2, 3, 5, 10, 20)
 

@@ -32,9 +32,9 @@ class Watch:
         self._names = [choice.operation.name for choice in choices]
         # In pairs of floats. The sums over the gaps between the layers are not used.
         edges = ((probes.arena.records[each].offset, each.spec.nbytes) for each in sums)
-        self._edges = np.array([edge // 8 for start, size in edges for edge in (start, start + size)])
-        self._counts = np.diff(self._edges)[::2]
-        self._ceilings = np.zeros(len(sums))  # the most cancellation that checks have allowed
+        bounds = np.array([edge // 8 for start, size in edges for edge in (start, start + size)])
+        self._starts, self._end, self._counts = bounds[:-1], int(bounds[-1]), np.diff(bounds)[::2]
+        self._ceilings = [0.0] * len(sums)  # the most cancellation that checks have allowed
 
     def allow(self, headrooms: Mapping[str, float]) -> None:
         """Those layers were just checked, on the data of the latest reading, and have that headroom."""
@@ -44,20 +44,27 @@ class Watch:
             if name in headrooms:
                 ratio = 1.0 if np.isnan(ratios[index]) else ratios[index]
                 margin = max(headrooms[name], 1 + _DEVIATIONS / np.sqrt(self._counts[index]))
-                self._ceilings[index] = max(ratio * margin, self._ceilings[index])
+                self._ceilings[index] = max(float(ratio * margin), self._ceilings[index])
 
     def alarms(self) -> list[str] | None:
         """The layers whose data has changed for the worse. None while the reading is still on its way."""
-        if (ratios := self._ratios(waits=False)) is None:
+        if (squares := self._squares(waits=False)) is None:
             return None
-        return [self._names[index] for index in np.flatnonzero(ratios > self._ceilings)]
+        layers = zip(self._names, squares.tolist(), self._ceilings, strict=True)
+        return [name for name, (sums, products), most in layers if products > most * most * sums]
 
     def _ratios(self, *, waits: bool) -> NDArray[np.float64] | None:
         """NaN where the data is all zeros, or not finite."""
-        if (results := self._readout.read(waits=waits)) is None:
+        if (squares := self._squares(waits=waits)) is None:
             return None
         with np.errstate(all="ignore"):
-            squares = np.square(results.view(np.float32).reshape(-1, 2)[: self._edges[-1]], dtype=np.float64)
-            totals = np.add.reduceat(squares, self._edges[:-1])[::2]
-            ratios: NDArray[np.float64] = np.sqrt(totals[:, 1] / totals[:, 0])
+            ratios: NDArray[np.float64] = np.sqrt(squares[:, 1] / squares[:, 0])
         return ratios
+
+    def _squares(self, *, waits: bool) -> NDArray[np.float64] | None:
+        """Of each layer's sums and of its products. Run so rarely, each NumPy call is slow."""
+        if (results := self._readout.read(waits=waits)) is None:
+            return None
+        pairs = np.ndarray((self._end, 2), np.float32, results)
+        with np.errstate(all="ignore"):
+            return np.add.reduceat(np.square(pairs, dtype=np.float64), self._starts)[::2]
