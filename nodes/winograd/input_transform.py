@@ -210,7 +210,8 @@ class WinogradInput(WinogradStage):
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
         x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
-        widths = self.border.widths(len(self.tiling.axes))
+        widths = three_axes(self.border.widths(len(self.tiling.axes)), 0)
+        grid = TileGrid.of(self.tiling, span, over_input=self.role == "input")
         row_length, prologue = self.columns, FusedLaunch(self.prologue.fused)
         if self.transposes:
             words = 2 if positions <= 20 else 1
@@ -239,7 +240,7 @@ class WinogradInput(WinogradStage):
             "HAS_PROLOGUE": self.prologue.changes_values,
             "UPSAMPLES": bool(self.prologue.factors),
             "HAS_ENDS": any(self.ends),
-            **border_constants(three_axes(widths, 0), self.border.mode),
+            **border_constants(widths, self.border.mode),
             "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
@@ -247,14 +248,12 @@ class WinogradInput(WinogradStage):
             prologue=prologue.arguments(),
             doublings=three_axes((factor.bit_length() - 1 for factor in self.prologue.factors), 0),
             border_before=three_axes((before for before, _ in self.border.amounts), 0),
-            inner_size=three_axes(
-                (axis.input_size - width for axis, width in zip(self.tiling.axes, widths, strict=True)), 1
-            ),
+            inner_size=tuple(size - width for size, width in zip(grid.size, widths, strict=True)),
             front=_End.of(self.ends.front),
             back=_End.of(self.ends.back),
             x_strides=TensorStrides.of(x),
             layout=layout,
-            grid=TileGrid.of(self.tiling, span, over_input=self.role == "input"),
+            grid=grid,
             pieces=Pieces.of(self.tiling),
             peaks_per_sample=peaks_per_sample,
             peaks_stride=peaks_per_sample if peak_rows > 1 else 0,

@@ -88,6 +88,8 @@ def inside_border(problem: ConvProblem, border: Border) -> ConvProblem:
     space, padding, outputs = [], [], []
     for axis, width in enumerate(border.widths(problem.rank)):
         size, (before, after) = problem.x.shape[2 + axis] - width, problem.padding[axis]
+        if size < 1:  # x is a transposed convolution's result, and its padding crops all that is left
+            size, before, after = before + size + after, 0, 0
         spare = before + size + after - (problem.filter_shape[axis] - 1) * problem.dilation[axis] - 1
         space.append(size)
         padding.append((before, after + max(-spare, 0)))

@@ -5,6 +5,7 @@ import pytest
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import FusedTile, ResidentTile
 from graphconv.planning.passes import concatenation
+from graphconv.planning.probing.excerpts import inside_border
 from graphconv.runtime.executor import random_array
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.harness import assert_matches_reference, normal
@@ -160,3 +161,12 @@ def test_probes_look_inside_the_border(monkeypatch, algorithm):
     net = start("2-D")
     y = layer(net, net.pad(activated(net), (1,) * 4, mode="replicate"), padding=0)
     assert assert_samples_are_the_operands(checked("h100", net, y, algorithm), 2e-3)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_probes_inside_a_border_that_a_transposed_convolution_crops(size):
+    net = Net((2, 16, size, size), "float16", channels_last=True)
+    y = net.conv_transpose(net.pad(net.x, (1,) * 4, mode="reflect"), net.weight(), padding=3)
+    ((conv, (origin, _)),) = checked("h100", net, y, "winograd")._schedule.origins.items()
+    inside = inside_border(conv.problem, origin.border)
+    assert (inside.y.shape, inside.x.shape[2:]) == (net.x.shape, (size + 2,) * 2)

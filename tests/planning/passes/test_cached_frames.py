@@ -77,6 +77,24 @@ def test_a_concatenation_of_two_inputs_is_never_stored(gpu):
     assert plan.workspace_bytes < net.x.spec.nbytes
 
 
+@simulated_and_real
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_weight_gradient_finds_the_last_frames_of_dy(gpu, padding):
+    """dy has fewer planes than x, or more."""
+    net, size = Net((2, 16, 5, 5, 5), "float16", channels_last=True), 3 + 2 * padding
+    parts = [
+        net.input(name, (2, 16, planes, size, size), "float16", channels_last=True)
+        for name, planes in (("front", size - 1), ("back", 1))
+    ]
+    dw = net.conv_backward_weights(net.x, net.cat(parts, dim=2), (16, 16, 3, 3, 3), padding=padding)
+    net.output("dw", dw)
+    plan = plan_for(net, gpu, algorithm="winograd_2x2x2_fp32")
+    (step,) = (step for step in plan._schedule.steps if any(getattr(step.nodes[0], "ends", ())))
+    assert list(step.nodes[0].cuda_launch(next(step.spans())).arguments.inner_size) == [size] * 3
+    inputs = {name: random_array(buffer.spec) for name, buffer in plan._schedule.inputs.items()}
+    assert_matches_reference(net, outputs_of(plan, inputs), inputs, 2e-3)
+
+
 @pytest.mark.usefixtures("small_frames")
 def test_the_frames_may_reach_their_output_through_a_copy():
     net = Net((1, 32, 4, 6, 7), "float16", channels_last=True)
