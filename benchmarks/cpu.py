@@ -1,9 +1,10 @@
-"""All the CPU's figures in float32, for each number of threads, after checking each result.
+"""All the CPU's figures, for each number of threads, after checking each result.
 
 python -m benchmarks.cpu --threads 2 16
 python -m benchmarks.cpu --part layers --avx2
 
 `layers` is the cpu set at its own batch and at batch 1, beside oneDNN in its better memory order.
+`bfloat16` is that set in that type, and all else is in float32.
 `resampling` is pooling, padding and resizing beside PyTorch. `models` are published ones at batch 1, beside
 eager PyTorch in its better memory order and ONNX Runtime. The back end is timed with `cache_weights`, and
 with its defaults. They need the `models` extra, timm and spandrel.
@@ -46,7 +47,7 @@ from graphconv.nodes.cpu.code import compiling
 from graphconv.runtime.stopwatch import Stopwatch, in_turns, wall_seconds
 from graphconv.torch.backend import compile_graph
 
-_TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-4
+_TOLERANCE, _MODEL_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-5, 1e-4, 4e-3
 # The upscaler's and the decoder's inputs are a quarter as wide and high as on a GPU.
 _MODELS = {
     "resnet50": (1, 3, 224, 224),
@@ -109,16 +110,24 @@ def _warm_seconds(contender: Contender) -> float:
     return first if first > _LONG_SECONDS else wall_seconds(contender)
 
 
-def layers(batch: str, threads: int) -> Iterator[Contest]:
+def layers(
+    batch: str, threads: int, dtype: torch.dtype = torch.float32, tolerance: float = _TOLERANCE
+) -> Iterator[Contest]:
     for record in read_problems(Path(__file__).with_name("layers.json")):
         if record.set != "cpu":
             continue
         layer = record if batch == "own" else dataclasses.replace(record, x=(1, *record.x[1:]))
-        first = Case.random(layer, torch.float32, "cpu")
+        first = Case.random(layer, dtype, "cpu")
         last = first.in_channels_last()
         plans = [case.plan(is_channels_last=case is last, threads=threads) for case in (last, first)]
         labels = layer.name, layer.x[0], plans[0].explain()[0].variant
-        yield Contest(labels, list(map(Case.contender, (last, first), plans)), [last.pytorch, first.pytorch])
+        yield Contest(
+            labels, list(map(Case.contender, (last, first), plans)), [last.pytorch, first.pytorch], tolerance
+        )
+
+
+def bfloat16(batch: str, threads: int) -> Iterator[Contest]:
+    return layers(batch, threads, torch.bfloat16, _BFLOAT16_TOLERANCE)
 
 
 def resampling(order: str, threads: int) -> Iterator[Contest]:
@@ -147,10 +156,16 @@ def models(name: str, threads: int) -> Iterator[Contest]:
     yield Contest((name,), [contender_of(plan, x), *backends], peers, _MODEL_TOLERANCE)
 
 
-PARTS = {part.__name__: part for part in (layers, resampling, models)}
+PARTS: dict[str, Callable[[str, int], Iterator[Contest]]] = {
+    part.__name__: part for part in (layers, bfloat16, resampling, models)
+}
+_OF_LAYERS = (
+    "Layer | Batch | Variant | Ours, ms | Channels-first | oneDNN, ms | Channels-first | Ratio "
+    "| Channels-first"
+)
 _HEADINGS = {
-    "layers": "Layer | Batch | Variant | Ours, ms | Channels-first | oneDNN, ms | Channels-first | Ratio "
-    "| Channels-first",
+    "layers": _OF_LAYERS,
+    "bfloat16": _OF_LAYERS,
     "resampling": "Operation | Channels | Ours, ms | PyTorch, ms | Ratio",
     "models": "Model | From ONNX, ms | Back end | Its defaults | Eager | Channels-last | ONNX Runtime "
     "| ONNX's ratio | Back end's | Defaults'",
@@ -199,7 +214,7 @@ def report(jobs: Sequence[Job], options: argparse.Namespace) -> None:
             for row in rows:
                 cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
                 print("|", " | ".join(cells), "|", flush=True)
-            if part == "layers":
+            if _HEADINGS[part] == _OF_LAYERS:
                 ratios = [row[-3] for row in rows]
                 print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, at least {min(ratios):.2f}")
 
@@ -226,7 +241,12 @@ def main() -> int:
             parser.error("--avx2 does not hold the other peers: add --part layers")
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # oneDNN reads it on its first call
         compiling.target = compiling.target.without("avx512")
-    subjects = {"layers": ["own", "1"], "resampling": ["last", "first"], "models": options.model}
+    subjects = {
+        "layers": ["own", "1"],
+        "bfloat16": ["own"],
+        "resampling": ["last", "first"],
+        "models": options.model,
+    }
     jobs = [
         Job(threads, part, subject)
         for threads, part in itertools.product(options.threads, options.part)
