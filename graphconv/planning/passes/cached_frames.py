@@ -1,4 +1,4 @@
-"""A causal convolution's last frames, which the caller keeps for the next chunk, are written only once."""
+"""A causal convolution's last frames, which are kept for the next chunk, are written only once."""
 
 from dataclasses import replace
 
@@ -16,15 +16,15 @@ from graphconv.ir.operations import (
     with_values,
 )
 from graphconv.planning.passes import concatenation
+from graphconv.planning.passes.concatenation import TIME, leads
 from graphconv.planning.passes.rewriting import names_in
-
-_TIME = 2
 
 
 def compute_kept_frames_apart(program: Program) -> Program:
-    """Where a value is only joined to earlier frames, and its own last frames are an output.
+    """Where a value is only joined to earlier frames, and its own last frames are kept.
 
-    It is computed in two parts, the second of them straight into that output.
+    It is computed in two parts, the second of them straight into an output, or into a tensor of its own if
+    the next chunk is in the same program. A view would keep all the frames alive until then.
     """
     readers, outputs, names = readers_in(program), set(program.outputs.values()), names_in(program)
     rewritten: dict[Operation, list[Operation]] = {}
@@ -38,15 +38,16 @@ def compute_kept_frames_apart(program: Program) -> Program:
             continue
         (cat,), (kept,) = cats, slices
         # A front end asks for an output's order in memory by a copy.
-        keeping = [kept, *readers[kept.result]] if kept.result not in outputs else [kept]
+        is_for_later = [leads(kept.result, each) for each in readers[kept.result]] == [True]
+        keeping = [kept] if kept.result in outputs or is_for_later else [kept, *readers[kept.result]]
         tail = keeping[-1].result
-        is_kept = tail in outputs and len(keeping) <= 2 and all(map(_is_copy, keeping[1:]))
+        is_kept = (is_for_later or tail in outputs) and len(keeping) <= 2 and all(map(_is_copy, keeping[1:]))
         if is_kept and _can_split(producer, cat, kept, tail.spec):
-            frames = range(kept.ranges[_TIME].start)
+            frames = range(kept.ranges[TIME].start)
             head = _frames_of(value, frames, names)
             rewritten[producer] = [
                 *_on_frames(producer, frames, head, names),
-                *_on_frames(producer, kept.ranges[_TIME], tail, names),
+                *_on_frames(producer, kept.ranges[TIME], tail, names),
             ]
             rewritten[cat] = [replace(cat, operands=(*cat.operands[:-1], head, tail))]
             rewritten |= {each: [] for each in keeping}
@@ -63,16 +64,14 @@ def _is_copy(operation: Operation) -> bool:
 
 def _can_split(producer: Elementwise | Reduction, cat: Concatenation, kept: Slice, tail: TensorSpec) -> bool:
     value = kept.source
-    if len(value.shape) != 5 or cat.axis != _TIME or cat.operands.index(value) != len(cat.operands) - 1:
+    if len(value.shape) != 5 or cat.axis != TIME or cat.operands.index(value) != len(cat.operands) - 1:
         return False
-    start = value.shape[_TIME] - tail.shape[_TIME]
-    last = tuple(range(start if axis == _TIME else 0, size) for axis, size in enumerate(value.shape))
+    start = value.shape[TIME] - tail.shape[TIME]
+    last = tuple(range(start if axis == TIME else 0, size) for axis, size in enumerate(value.shape))
     return (
         start > 0
         and kept.ranges == last
-        and not (
-            isinstance(producer, Reduction) and (_TIME in producer.axes or producer.shape != value.shape)
-        )
+        and not (isinstance(producer, Reduction) and (TIME in producer.axes or producer.shape != value.shape))
         and TensorSpec.dense(tail.shape, tail.dtype, value.spec.order).lies_like(tail.strides)
         and tail.nbytes >= concatenation.BYTES_PER_NODE
     )

@@ -1,7 +1,7 @@
 """What is concatenated or padded is written straight into the result, where its other readers find it."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from graphconv.core.problems import Direction
@@ -24,6 +24,7 @@ from graphconv.planning.lowering.borders import border_copies
 
 # Starting one more node takes about as long as copying this much.
 BYTES_PER_NODE = 3 << 20
+TIME = 2
 
 
 def nest_concatenations(program: Program) -> Program:
@@ -48,6 +49,7 @@ def nest_concatenations(program: Program) -> Program:
 def write_in_place(program: Program) -> Program:
     """It walks backwards, so that when it comes to a value it knows where the result that holds it lies."""
     fixed, readers = constant_values(program) | set(program.outputs.values()), readers_in(program)
+    fixed |= {value for value, own in readers.items() if _is_handed_on(value, own)}
     offers: dict[Value, tuple[Operation, int, Alias]] = {}
     in_place: dict[Operation, list[int]] = collections.defaultdict(list)
     operations = []
@@ -69,6 +71,18 @@ def write_in_place(program: Program) -> Program:
         operations.append(rewritten)
     marked = (_marked(operation, in_place[operation]) for operation in reversed(operations))
     return replace(program, operations=tuple(marked))
+
+
+def _is_handed_on(value: Value, readers: Sequence[Operation]) -> bool:
+    """From one chunk of a video to the next. Within either, these few frames would keep all of it alive."""
+    if len(readers) < 2 or len(value.shape) != 5:
+        return False
+    return any(leads(value, cat) and 2 * value.spec.size < cat.result.spec.size for cat in readers)
+
+
+def leads(frames: Value, reader: Operation) -> bool:
+    """Whether the reader puts them before a video's other frames."""
+    return isinstance(reader, Concatenation) and reader.axis == TIME and reader.operands[0] is frames
 
 
 def _places(holder: Holder, whole: Alias) -> Iterator[tuple[int, Value, Alias]]:

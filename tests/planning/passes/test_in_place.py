@@ -130,6 +130,31 @@ def test_only_the_cached_frames_of_a_causal_convolution_are_copied(batch, device
     assert sorted(moved) == [2, 2, 6]
 
 
+def chunks_of_a_video(count, depth):
+    """One frame, and then four at a time. Each layer keeps its last two for the next chunk."""
+    net = Net((1, 16, 4 * count - 3, 8, 8), "bfloat16", channels_last=True)
+    weights, kept = [filters(net, net.x, 16) for _ in range(depth)], {}
+    for chunk in range(count):
+        x = net.slice(net.x, 2, max(4 * chunk - 3, 0), 4 * chunk + 1)
+        for index, w in enumerate(weights):
+            frames = net.silu(net.normalize(x, dim=1))
+            joined = net.cat([kept[index], frames], dim=2) if chunk else frames
+            kept[index] = net.slice(frames, 2, -2) if chunk else frames
+            x = net.conv(joined, w, padding=((2 + x.shape[2] - joined.shape[2], 0), (1, 1), (1, 1)))
+        net.output(f"y{chunk}", x)
+    return net
+
+
+def test_the_workspace_does_not_grow_with_a_videos_chunks(monkeypatch, device):
+    monkeypatch.setattr(concatenation, "BYTES_PER_NODE", 0)
+    short, long = (
+        gcv.plan(chunks_of_a_video(count, 5), device="h100", algorithm="implicit_gemm") for count in (6, 10)
+    )
+    assert long.workspace_bytes == short.workspace_bytes
+    net = chunks_of_a_video(3, 2)
+    checked_plan(net, net.relu(net.x), device, algorithm="implicit_gemm")
+
+
 @pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 @pytest.mark.parametrize("mode", MODES)
 def test_only_the_border_of_a_padded_tensor_is_copied(mode, channels_last, device, monkeypatch):
