@@ -178,7 +178,7 @@ def compare(models: Sequence[str], options: argparse.Namespace) -> bool:
 
 
 def time_planning(name: str, size: Sequence[int], cap: str, *, small: bool) -> None:
-    """For an H100, which need not be there. The untiled plan is made first, and is not in the time."""
+    """For an H100, which need not be there. The model's largest plan is made again, from empty caches."""
     torch.compiler.reset()
     (workload,) = sized(name, [size], "meta", small=small)
     model: Any = workload.model
@@ -186,14 +186,27 @@ def time_planning(name: str, size: Sequence[int], cap: str, *, small: bool) -> N
     plan = max((stage.plan for stage in stages if stage.plan), key=lambda plan: plan.workspace_bytes)
     assert plan._source is not None
     capped = replace(plan._source.options, workspace_limit=parse_bytes(cap, "cap"))
-    untiled, start = schedule_of(plan), time.process_time()
-    tiled = make_schedule(plan._source.program, untiled.device, capped)
+    _forget_estimates()
+    start = time.process_time()
+    untiled = make_schedule(plan._source.program, schedule_of(plan).device, plan._source.options)
+    middle = time.process_time()
+    tiled = make_schedule(plan._source.program, untiled.device, capped)  # which reuses the untiled choices
     print(
         f"{name} {' × '.join(map(str, size))}, {format_bytes(untiled.workspace.size)} untiled: planned under "
-        f"{cap} in {time.process_time() - start:.1f} s, at {tiled.seconds / untiled.seconds:.2f} times the "
-        "predicted time",
+        f"{cap} in {time.process_time() - start:.1f} s ({middle - start:.1f} s for the untiled plan), at "
+        f"{tiled.seconds / untiled.seconds:.2f} times the predicted time",
         flush=True,
     )
+
+
+def _forget_estimates() -> None:
+    for name, module in list(sys.modules.items()):
+        if name.startswith(
+            ("graphconv.planning", "graphconv.solvers", "graphconv.nodes", "graphconv.numerics")
+        ):
+            for member in vars(module).values():
+                if hasattr(member, "cache_clear"):
+                    member.cache_clear()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

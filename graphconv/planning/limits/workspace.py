@@ -22,6 +22,8 @@ def fit_workspace(fastest: Schedule, options: PlanOptions) -> Schedule:
 
 def store_activations_in_outputs(schedule: Schedule, options: PlanOptions, limit: int) -> Schedule:
     """It costs no device time. But each node that touches an output costs host time on every run."""
+    if any(schedule.program.loops):  # whose turns would overwrite them
+        return schedule
     return fastest_schedule(schedule.program, schedule.device, options, uses_outputs=True)
 
 

@@ -8,6 +8,7 @@ from graphconv.core.devices import Device
 from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem
 from graphconv.ir.operations import Convolution
+from graphconv.nodes.base import Step
 from graphconv.planning.lowering import hoist
 from graphconv.planning.lowering.convolutions import lower_convolution
 from graphconv.planning.selection.neighbourhood import Neighbourhood
@@ -73,25 +74,29 @@ def _by_name(problem: ConvProblem, device: Device) -> dict[tuple[str, Engine | N
 def estimate(task: Task, variant: Variant, keeps_filters: bool, budget: int | None) -> Estimate:
     """The variant in the largest slices that fit in `budget` bytes, or else in its smallest."""
     at = functools.partial(estimate_at, task, variant, keeps_filters)
+    bytes_at = functools.partial(_workspace_at, task, variant, keeps_filters)
     whole = at(variant.units)
     if budget is None or whole.workspace_bytes <= budget:
         return whole
-    if at(1).workspace_bytes > budget:
+    if bytes_at(1) > budget:
         return at(1)
     # The bytes grow almost in proportion, so interpolating finds the edge. Halving in turn bounds the search.
-    fits, misses = at(1), whole
+    fits, misses = (1, bytes_at(1)), (variant.units, whole.workspace_bytes)
     for turn in itertools.count():
-        low, high = fits.in_flight, misses.in_flight
+        (low, least), (high, most) = fits, misses
         if high - low == 1:
             break
-        share = (budget - fits.workspace_bytes) / (misses.workspace_bytes - fits.workspace_bytes)
-        middle = at(max(low + int((high - low) * (0.5 if turn % 3 == 2 else share)), low + 1))
-        fits, misses = (middle, misses) if middle.workspace_bytes <= budget else (fits, middle)
-    return fits
+        share = 0.5 if turn % 3 == 2 else (budget - least) / (most - least)
+        middle = max(low + int((high - low) * share), low + 1)
+        tried = middle, bytes_at(middle)
+        fits, misses = (tried, misses) if tried[1] <= budget else (fits, tried)
+    return at(fits[0])
 
 
-@functools.lru_cache(maxsize=1 << 15)
-def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: int) -> Estimate:
+def _lowered(
+    task: Task, variant: Variant, keeps_filters: bool, in_flight: int
+) -> tuple[list[Step], int, int]:
+    """The steps of each run, the bytes of their workspace, and those that are kept."""
     surroundings = surroundings_of(task.neighbourhood, task.device)
     conv = surroundings.conv
     given = {surroundings.buffers[value] for value in (*conv.operands, conv.result)}
@@ -99,21 +104,24 @@ def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: in
     lowered = lower_convolution(conv, variant, in_flight, surroundings.context(conv))
     constants = {second} if keeps_filters else set()
     _, steps = hoist(lowered, constants, result)
+    used = {buffer for step in steps for buffer in step.buffers}
+    workspace, kept = used - constants - given, used & (constants | {second})
+    return steps, sum(buffer.size for buffer in workspace), sum(buffer.size for buffer in kept)
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _workspace_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: int) -> int:
+    return _lowered(task, variant, keeps_filters, in_flight)[1]
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: int) -> Estimate:
+    steps, workspace_bytes, kept_bytes = _lowered(task, variant, keeps_filters, in_flight)
 
     def namesake(neighbour: Convolution) -> Variant | None:
         """Variants are chosen one by one, so a neighbour is taken to choose alike."""
         return _by_name(neighbour.problem, task.device).get((variant.name, variant.engine))
 
-    seconds = max(
-        sum(step.seconds(task.device) for step in steps) - surroundings.saving(steps, namesake), 0.0
-    )
-    used = {buffer for step in steps for buffer in step.buffers}
-    workspace, kept = used - constants - given, used & (constants | {second})
-    return Estimate(
-        variant,
-        in_flight,
-        keeps_filters,
-        seconds,
-        workspace_bytes=sum(buffer.size for buffer in workspace),
-        kept_bytes=sum(buffer.size for buffer in kept),
-    )
+    saving = surroundings_of(task.neighbourhood, task.device).saving(steps, namesake)
+    seconds = max(sum(step.seconds(task.device) for step in steps) - saving, 0.0)
+    return Estimate(variant, in_flight, keeps_filters, seconds, workspace_bytes, kept_bytes)
