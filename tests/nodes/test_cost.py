@@ -26,7 +26,7 @@ class Slow(Streaming):
 def test_a_node_that_says_nothing_costs_its_roofline():
     node = Streaming(operation="a")
     assert node.seconds(25, H100) == pytest.approx(node.bytes_moved / 4 / (0.5 * H100.bandwidth))
-    assert node.seconds(25, describe_cpu(1)) == pytest.approx((8e8 / 110e9 + 3e8 / 15e9) / 4)
+    assert node.seconds(25, describe_cpu(1)) == pytest.approx((8e8 / 110e9 + 3e8 / 12e9) / 4)
 
 
 def test_a_step_asks_its_nodes():
