@@ -24,7 +24,7 @@ test: $(VENV)/.has-test $(VENV)/.has-notebooks $(CUDA)
 
 # Other people's models: PyTorch's at small sizes against eager mode, and pretrained ResNets on photographs.
 test-models: $(VENV)/.has-test $(VENV)/.has-notebooks $(VENV)/.has-models $(CUDA)
-	$(BIN)/python -m pytest tests/torch/published.py
+	$(BIN)/python -m pytest tests/torch/published.py tests/torch/more_training.py
 	$(BIN)/python -m pytest -m pretrained
 
 # Downloads other people's ONNX files, and compares with ONNX Runtime.

@@ -8,102 +8,37 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
-import graphconv.torch as gct
 from graphconv.api.plans import plan_graph, schedule_of
 from graphconv.nodes.hopper import convolution
 from graphconv.runtime.discovery import resolve_device
-from graphconv.torch.compiling import pipeline, whole_calls
+from graphconv.torch.compiling import pipeline
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.traced import is_view
-from graphconv.torch.compiling.training import pooling, portions
+from graphconv.torch.compiling.training import portions
 from graphconv.torch.runners import plan_options
 from graphconv.verification.simulation import simulate
 from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
-from tests.torch.gradients import assert_within_twice_eagers_error, compiled, state_after_backward
-
-TOLERANCE = 3e-5
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
-class Composed(nn.Module):
-    """Any function of an input and some layers, whose norms have random parameters."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-        for layer in self.layers:
-            if "Norm" in type(layer).__name__:
-                for tensor in (*layer.parameters(), *filter(torch.is_floating_point, layer.buffers())):
-                    nn.init.uniform_(tensor, 0.5, 1.5)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
-def conv(inputs=8, outputs=8, **keywords):
-    return nn.Conv2d(inputs, outputs, 3, padding=1, **keywords)
-
-
-def unet():
-    def forward(x, first, batch, down, instance, up, group, last):
-        skip = F.relu(batch(first(x)), inplace=True)
-        low = F.leaky_relu(instance(down(skip)), 0.1)
-        joined = torch.cat([up(F.interpolate(low, scale_factor=2)), skip], 1)
-        return last(F.silu(group(joined)))
-
-    return Composed(
-        forward, conv(bias=False), nn.BatchNorm2d(8), conv(stride=2, bias=False),
-        nn.InstanceNorm2d(8, affine=True), conv(), nn.GroupNorm(4, 16), conv(16),
-    )  # fmt: skip
-
-
-def assert_as_eager(model, x, device, fast=compiled, tolerance=TOLERANCE):
-    exact = state_after_backward(copy.deepcopy(model).double(), x.double())
-    model.to(device)
-    found = state_after_backward(model, x.to(device), call=fast(model))
-    assert found.keys() == exact.keys()
-    for name, expected in exact.items():
-        assert_close(found[name], expected, tolerance)
-
-
-@pytest.fixture
-def stages():
-    """Those that ran, of both passes."""
-    seen = []
-
-    def note(run, arguments):
-        seen.append(run)
-        return run(arguments)
-
-    token = pipeline.observer.set(note)
-    with torch.autograd.set_multithreading_enabled(False):
-        yield seen
-    pipeline.observer.reset(token)
-
-
-def plans_among(stages):
-    return [run.last_plan for run in stages if isinstance(run, PlannedStage)]
+from tests.torch.gradients import (
+    TOLERANCE,
+    Composed,
+    assert_as_eager,
+    assert_within_twice_eagers_error,
+    compiled,
+    conv,
+    plans_among,
+    state_after_backward,
+    unet,
+)
+from tests.torch.gradients import fresh_dynamo as fresh_dynamo
+from tests.torch.gradients import stages as stages
 
 
 def test_a_unet_with_every_norm_is_one_plan_each_way(device, stages):
     assert_as_eager(unet(), torch.randn(2, 8, 8, 8) + 1, device)
     assert len(plans_among(stages)) == 2
     assert all(isinstance(run, PlannedStage) or all(map(is_view, run.stage.nodes)) for run in stages)
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str
-)
-def test_under_autocast_gradients_are_as_good_as_pytorchs(dtype, device):
-    model = unet().to(device, memory_format=torch.channels_last)
-    assert_within_twice_eagers_error(model, torch.randn(8, 8, 16, 16, device=device), dtype=dtype)
 
 
 def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
@@ -158,67 +93,6 @@ def test_every_geometry(device):
     assert_as_eager(model, torch.randn(2, 4, 6, 10), device)
 
 
-def test_upsampling_before_a_convolution_is_never_stored(device, stages):
-    def forward(x, image, row):
-        x = image(F.interpolate(x, scale_factor=(2, 3)))
-        x = F.interpolate(x.view(2, 4, -1), scale_factor=2.0).tanh()  # which no convolution follows
-        return row(F.interpolate(x, size=2 * x.shape[-1], mode="nearest-exact"))
-
-    model = Composed(forward, nn.Conv2d(8, 4, (3, 2), padding=(1, 0)), nn.Conv1d(4, 4, 5, padding=1))
-    assert_as_eager(model, torch.randn(2, 8, 3, 4), device)
-    nodes = [node.target for run in stages for node in run.stage.nodes]
-    assert nodes.count(whole_calls.interpolate) == 1
-
-
-def test_a_bias_before_a_norm_has_zeros_for_its_gradient(device):
-    model = nn.Sequential(conv(), nn.InstanceNorm2d(8), conv(), nn.BatchNorm2d(8).eval()).to(device)
-    state = state_after_backward(model, torch.randn(2, 8, 8, 8, device=device), call=compiled(model))
-    assert not state["0.bias"].any()
-    assert state["2.bias"].all()
-
-
-@pytest.mark.parametrize(
-    ("size", "geometry"),
-    [((9, 8), (3, 2, 1)), ((7, 10), ((2, 3), (3, 2), 0, 1, True)), ((4, 5, 6), (2, 2)), ((6, 6), (2, 1, 1))],
-)
-def test_max_pooling_gives_each_gradient_to_the_first_maximum(size, geometry, device, stages):
-    pool = getattr(F, f"max_pool{len(size)}d")
-    model = Composed(lambda x: pool(x, *geometry))
-    assert_as_eager(model, torch.randint(3, (2, 3, *size)).float(), device)
-    assert pooling.max_pool_gradient in {node.target for run in stages for node in run.stage.nodes}
-
-
-def test_frozen_norms_and_those_without_parameters(device):
-    def forward(x, first, frozen, plain, flat):
-        return flat(plain(F.relu6(frozen(first(x)))).flatten(1)[:, ::9])
-
-    layers = conv(), nn.BatchNorm2d(8), nn.GroupNorm(2, 8, affine=False), nn.BatchNorm1d(15, momentum=0.3)
-    model = Composed(forward, *layers)
-    model.layers[1].eval()
-    assert_as_eager(model, torch.randn(8, 8, 4, 4), device, tolerance=2e-4)
-
-
-def test_pytorch_gets_the_saved_tensors_in_the_order_that_it_traced(device, monkeypatch):
-    """Plans save channels-last images for a channels-first model."""
-
-    def checking_strides(module, examples, settings):
-        assert "graphconv_whole" not in module.code  # which Inductor could not fuse
-
-        def run(*arguments):
-            assert [each.stride() for each in arguments] == [each.stride() for each in examples]
-            return module(*arguments)
-
-        return run
-
-    monkeypatch.setattr("graphconv.torch.compiling.leftovers.compile_with_inductor", checking_strides)
-
-    def forward(x, first, second, norm):
-        return norm(torch.erfinv(second(torch.erfinv(first(x).tanh() / 2)).tanh() / 2))
-
-    model = Composed(forward, conv(), conv(), nn.GroupNorm(2, 8))
-    assert_as_eager(model, torch.randn(2, 8, 8, 8), device)
-
-
 @pytest.mark.gpu
 @pytest.mark.inductor
 @pytest.mark.filterwarnings("error:.*Inductor failed")
@@ -233,31 +107,6 @@ def test_inductor_takes_pooling_and_linear_layers_around_a_checkpoints_attention
     model = Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))
     assert_as_eager(model, torch.randn(2, 8, 16, 16), "cuda", tolerance=2e-4)
     assert "Inductor" in {getattr(run, "runs_on", None) for run in stages}
-
-
-def test_sizes_that_vary(device):
-    model = nn.Sequential(conv(bias=False), nn.BatchNorm2d(8)).to(device)
-    fast = compiled(model, dynamic=True)
-    for shape in ((2, 8, 8, 8), (3, 8, 12, 12)):
-        assert_as_eager(model.cpu(), torch.randn(shape), device, lambda _: fast)
-
-
-def test_converted_layers_keep_their_algorithm(device, stages):
-    model = gct.convert(nn.Sequential(conv(), nn.Tanh(), conv()), algorithm="winograd")
-    assert_as_eager(model, torch.randn(2, 8, 8, 8), device)
-    variants = [row.variant for plan in plans_among(stages) for row in plan.explain() if row.chosen]
-    assert len(variants) == 6
-    assert all(variant.startswith("winograd") for variant in variants)
-
-
-def test_cached_weights_follow_the_optimizer(device):
-    model, x = nn.Sequential(conv()).to(device), torch.randn(2, 8, 8, 8, device=device)
-    fast, optimizer = compiled(model, cache_weights=True), torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(3):
-        (y := fast(x)).square().mean().backward()
-        assert_close(y, model(x), TOLERANCE)
-        optimizer.step()
-    assert len(gct.plans()) == 2
 
 
 def test_a_checkpoint_saves_nothing_inside_and_draws_the_same_numbers_again(device, stages, monkeypatch):
@@ -368,10 +217,3 @@ def test_a_retained_graph_serves_twice_and_hooks_run(device):
     loss.backward(retain_graph=True)
     loss.backward()
     assert_close(model[0].weight.grad, -3 * expected, TOLERANCE)
-
-
-def test_a_vectorised_jacobian(device):
-    model = nn.Sequential(conv(), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 1, 2)).to(device)
-    x = torch.randn(1, 8, 3, 3, device=device)
-    found, expected = (jacobian(each, x, vectorize=True) for each in (compiled(model), model))
-    assert_close(found, expected, TOLERANCE)

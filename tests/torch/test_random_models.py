@@ -45,7 +45,6 @@ def test_a_converted_model(seed, device):
     assert gct.plans()
 
 
-@pytest.mark.filterwarnings("ignore:.*is for inference")
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_a_compiled_model(seed, device):
     torch.compiler.reset()
@@ -54,4 +53,4 @@ def test_a_compiled_model(seed, device):
     options = {"cache_weights": seed % 2 == 0}
     compiled = torch.compile(module, backend="graphconv", dynamic=seed % 6 == 5, options=options)
     assert_as_eager(model, module, compiled)
-    assert model.trains or gct.plans()
+    assert gct.plans()
