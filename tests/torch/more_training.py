@@ -124,3 +124,13 @@ def test_a_vectorised_jacobian(device):
     x = torch.randn(1, 8, 3, 3, device=device)
     found, expected = (jacobian(each, x, vectorize=True) for each in (compiled(model), model))
     assert_close(found, expected, TOLERANCE)
+
+
+def test_under_a_workspace_limit_both_passes_keep_it():
+    """Its tiling meets the sums of a norm, two of whose axes move together."""
+    x = torch.randn(2, 8, 48, 48)
+    assert_as_eager(unet(), x, "cpu")
+    limit = max(plan._schedule.workspace.size for plan in gct.plans()) * 4 // 5
+    gct.clear_caches()
+    assert_as_eager(unet(), x, "cpu", lambda model: compiled(model, workspace_limit=limit))
+    assert max(plan._schedule.workspace.size for plan in gct.plans()) <= limit
