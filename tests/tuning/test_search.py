@@ -14,7 +14,7 @@ from graphconv.api import plans
 from graphconv.core.engines import Engine
 from graphconv.core.errors import DeviceError, TuningWarning
 from graphconv.numerics import convolution
-from graphconv.planning.selection import choice, estimates
+from graphconv.planning.selection import choice, estimates, ranking
 from graphconv.planning.selection.tuned import VariantId
 from graphconv.runtime.benchmarker import Benchmarker
 from graphconv.solvers.base import Variant
@@ -247,7 +247,7 @@ def test_the_guess_for_each_of_two_equal_layers_is_timed(script, monkeypatch):
         is_slowed = task.neighbourhood.conv.epilogue_operands and variant.name.startswith("winograd")
         return replace(option, seconds=1.0) if is_slowed else option
 
-    monkeypatch.setattr(choice, "estimate", biased)
+    monkeypatch.setattr(ranking, "estimate", biased)
     monkeypatch.setattr(choice, "_options", choice._options.__wrapped__)
     plan = plan_of(residual_tower(1, X.shape), algorithm=["winograd_4x4", "implicit_gemm"])
     plan.tune({"x": X}, trials=1)
