@@ -48,7 +48,10 @@ def test_threads_may_split_the_work_anywhere(channels_last, monkeypatch):
     monkeypatch.setattr(cost, "useful_threads", lambda seconds, device: device.processors)
     for case in CASES.values():
         graph, inputs, _ = prepared(case, channels_last=channels_last)
-        one, many = (run_poisoned(gcv.plan(graph, device="cpu", threads=n), inputs, "cpu") for n in (1, 7))
+        alone = gcv.plan(graph, device="cpu", threads=1)
+        variants = [choice.variant for choice in alone._schedule.choices] or "auto"
+        shared = gcv.plan(graph, device="cpu", threads=7, algorithm=variants)
+        one, many = (run_poisoned(plan, inputs, "cpu") for plan in (alone, shared))
         np.testing.assert_allclose(many["y"], one["y"], rtol=0, atol=0, equal_nan=False)
 
 

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from graphconv.api.plans import plan_graph, schedule_of
 from graphconv.nodes.hopper import convolution
 from graphconv.runtime.discovery import resolve_device
-from graphconv.torch.compiling import pipeline
+from graphconv.torch.compiling import levels, pipeline
 from graphconv.torch.compiling.planned import PlannedStage
-from graphconv.torch.compiling.traced import is_view
+from graphconv.torch.compiling.traced import device_of, is_random, is_view
 from graphconv.torch.compiling.training import portions
 from graphconv.torch.runners import plan_options
 from graphconv.verification.simulation import simulate
@@ -107,6 +107,18 @@ def test_inductor_takes_pooling_and_linear_layers_around_a_checkpoints_attention
     model = Composed(forward, conv(bias=False), nn.BatchNorm2d(8), conv(), nn.Linear(8, 5))
     assert_as_eager(model, torch.randn(2, 8, 16, 16), "cuda", tolerance=2e-4)
     assert "Inductor" in {getattr(run, "runs_on", None) for run in stages}
+
+
+def test_a_draw_that_is_on_another_device_than_its_readers_comes_first(monkeypatch):
+    """As on a GPU, where the generator's state is on the host."""
+
+    def forward(x, first):
+        return checkpoint(
+            lambda x: F.dropout(x.sort().values, 0.5).cumsum(1).sin(), first(x), use_reentrant=False
+        )
+
+    monkeypatch.setattr(levels, "device_of", lambda node: None if is_random(node) else device_of(node))
+    assert_as_eager(Composed(forward, conv()), torch.randn(2, 8, 8, 8), "cpu")
 
 
 def test_a_checkpoint_saves_nothing_inside_and_draws_the_same_numbers_again(device, stages, monkeypatch):

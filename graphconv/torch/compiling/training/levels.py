@@ -48,8 +48,8 @@ class TrainingLevels(Levels):
     def _groups(self) -> Iterator[tuple[torch.device | None, list[fx.Node]]]:
         """A checkpoint's draws are stages of their own, which run eagerly."""
         for device, nodes in super()._groups():
-            places = {node: index for index, node in enumerate(nodes)}
-            for node in filter(is_member, nodes):
+            places = {node: self._order[node] for node in nodes}
+            for node in filter(is_member, sorted(nodes, key=places.__getitem__)):
                 places[node] = places[node.all_input_nodes[0]]
             for _, run in itertools.groupby(sorted(nodes, key=places.__getitem__), handles_a_generator):
                 yield device, list(run)
