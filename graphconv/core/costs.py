@@ -104,6 +104,7 @@ class ValueCosts(NamedTuple):
     line_seconds: float
     transform_seconds: float
     transform_flop_seconds: float
+    function_seconds: float
 
 
 class ProductCosts(NamedTuple):

@@ -13,7 +13,8 @@ from graphconv.nodes.cost import busy_threads, overlapped, thread_bandwidth, wak
 from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
 from graphconv.nodes.cpu.patching import Patching, Tile
-from graphconv.nodes.fusion import FusedExpression, extended_epilogue
+from graphconv.nodes.cpu.prologues import extended_prologue, prologue_seconds
+from graphconv.nodes.fusion import FusedExpression, Prologue, extended_epilogue
 
 if TYPE_CHECKING:
     from graphconv.nodes.cpu.code.records import Call
@@ -29,15 +30,16 @@ class PatchGemm(Node):
     source: Buffer
     factor: Buffer  # the packed filters, a view of w if it packs them, or dy for a weight gradient
     result: Buffer  # for a weight gradient, its parts' totals
+    prologue: FusedExpression = field(default_factory=FusedExpression)
     epilogue: FusedExpression = field(default_factory=FusedExpression)
 
     @property
     def absorbed(self) -> Sequence[str]:
-        return self.epilogue.names
+        return (*self.prologue.names, *self.epilogue.names)
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.source, self.factor, *self.epilogue.reads)
+        return present(self.source, self.factor, *self.prologue.reads, *self.epilogue.reads)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -67,11 +69,33 @@ class PatchGemm(Node):
         extended = extended_epilogue(self.result, self.epilogue, result, epilogue)
         return extended if isinstance(extended, str) else replace(self, epilogue=extended)
 
+    @property
+    def staged_values(self) -> int:
+        patching, block, method = self.patching, self.patching.block, self.patching.method
+        channels = block.sources * (block.columns if method.lanewise else block.matrices)
+        return patching.source_tile.points * channels * patching.blocks * patching.patches * method.phases
+
+    def with_prologue(
+        self, operand: Buffer, source: Buffer, prologue: Prologue, device: Device
+    ) -> Node | str:
+        method = self.patching.method
+        stages_floats = not (method.reads_in_place or method.sums_points or method.problem.is_integer)
+        if not stages_floats or self.reads.count(operand.storage) > 1:
+            return "takes a prologue only on a source of floats that it stages"
+        fused = extended_prologue(self.source, self.prologue, self.staged_values, operand, source, prologue)
+        return fused if isinstance(fused, str) else replace(self, source=source, prologue=fused)
+
     def seconds(self, units: int, device: Device) -> float:
-        return units * _unit_seconds(self.patching, device)
+        return units * (_unit_seconds(self.patching, device) + self._applying_seconds(device) / self.extent)
 
     def step_seconds(self, step: Step, device: Device) -> float:
-        return patching_seconds(self.patching, step.workers, device)
+        return (
+            patching_seconds(self.patching, step.workers, device)
+            + self._applying_seconds(device) / step.workers
+        )
+
+    def _applying_seconds(self, device: Device) -> float:
+        return prologue_seconds(self.prologue, self.staged_values, device) if self.prologue else 0.0
 
     def cpu_call(self) -> "Call":
         from graphconv.nodes.cpu.kernels.patches import call

@@ -19,7 +19,16 @@ from graphconv.nodes.cost import overlapped, thread_bandwidth
 from graphconv.nodes.cpu import cost
 from graphconv.nodes.cpu.filters import FilterForm
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, pitch_of
-from graphconv.nodes.fusion import FusedExpression, extended_epilogue
+from graphconv.nodes.cpu.prologues import extended_prologue, prologue_seconds
+from graphconv.nodes.fusion import (
+    FusedExpression,
+    GatheredMoments,
+    NewBuffer,
+    Prologue,
+    Statistic,
+    extended_epilogue,
+    is_same_tensor,
+)
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.tiling import Tiling
 
@@ -30,6 +39,8 @@ if TYPE_CHECKING:
 # points in channels-last and whole rows in channels-first.
 _CHANNELS_LAST_STRIP = 128, 32 << 10
 _CHANNELS_FIRST_STRIP = 16, 32 << 10
+# With fewer, joining the parts takes longer than reading the result again.
+_FEWEST_POINTS_PER_PART = 16
 
 
 def held_spec(tiling: Tiling, rows: int, groups: int, pieces: int, channels: int) -> TensorSpec:
@@ -81,6 +92,7 @@ class TileTransform(Node):
     shares: int = 0
     domain: Domain = Domain.FP32  # whose roundings `held` gets
     fused: FusedExpression = field(default_factory=FusedExpression)
+    moments: GatheredMoments | None = None  # of the result
 
     @functools.cached_property
     def strip(self) -> Strip:
@@ -93,7 +105,7 @@ class TileTransform(Node):
 
     @property
     def absorbed(self) -> Sequence[str]:
-        return self.fused.names
+        return [*self.fused.names, *[Statistic.MOMENTS] * (self.moments is not None)]
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -101,7 +113,7 @@ class TileTransform(Node):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return present(self.tensor if self.role == "output" else self.held)
+        return present(self.tensor if self.role == "output" else self.held, *(self.moments or ()))
 
     @property
     def extent(self) -> int:
@@ -151,6 +163,22 @@ class TileTransform(Node):
 class InputTransform(TileTransform):
     kind, role = "input_transform", "input"
 
+    @property
+    def staged_values(self) -> float:
+        strip, tiling = self.strip, self.tiling
+        points = strip.nbytes / strip.channels / FLOAT_BYTES * tiling.tiles / strip.tiles * tiling.pieces
+        return points * self.tensor.spec.shape[1]
+
+    def seconds(self, units: int, device: Device) -> float:
+        applying = prologue_seconds(self.fused, self.staged_values, device) if self.fused else 0.0
+        return super().seconds(units, device) + applying * units / self.extent
+
+    def with_prologue(
+        self, operand: Buffer, source: Buffer, prologue: Prologue, device: Device
+    ) -> Node | str:
+        fused = extended_prologue(self.tensor, self.fused, self.staged_values, operand, source, prologue)
+        return fused if isinstance(fused, str) else replace(self, tensor=source, fused=fused)
+
 
 class GradientInputTransform(TileTransform):
     kind, role = "input_transform", "gradient"
@@ -160,8 +188,24 @@ class OutputTransform(TileTransform):
     kind, role = "output_transform", "output"
 
     def with_epilogue(self, result: Buffer, epilogue: FusedExpression) -> Node | str:
+        if self.moments:
+            return "already uses its result as it is"
         extended = extended_epilogue(self.tensor, self.fused, result, epilogue)
         return extended if isinstance(extended, str) else replace(self, fused=extended)
+
+    def with_statistic(
+        self, result: Buffer, statistic: Statistic, new_buffer: NewBuffer, device: Device
+    ) -> tuple[Node, Sequence[Buffer]] | str:
+        """Each tile is a part, so the bits do not depend on the threads."""
+        y, tiling = self.tensor.spec, self.tiling
+        if statistic is not Statistic.MOMENTS or not is_same_tensor(self.tensor, result):
+            return "gathers only the moments of its whole result"
+        is_large = math.prod(axis.transform.outputs for axis in tiling.axes) >= _FEWEST_POINTS_PER_PART
+        if not (is_large and y.strides[1] == 1) or any(axis.dilation > 1 for axis in tiling.axes):
+            return "gathers moments only from large, undilated tiles of a channels-last result"
+        shape = tiling.batch, tiling.tiles // tiling.batch, y.shape[1]
+        moments = self.moments or GatheredMoments.new(new_buffer, shape, counts_shape=shape[:2])
+        return replace(self, moments=moments), moments
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -40,7 +40,7 @@ class NormCoefficients(Node):
     variances: Buffer
     points: int = 1
     part_points: int = 1
-    counts: Buffer | None = None  # (N, parts) or (N, parts, C) float32, where parts differ; on a GPU only
+    counts: Buffer | None = None  # float32, where parts differ: (N, parts), or on a GPU (N, parts, C)
     groups: int
     eps: float
     weight: Buffer | None

@@ -89,7 +89,10 @@ def gather_statistics(flow: Dataflow) -> None:
             continue
         statistic, tensor = node.measures
         # Of the nodes that write a shared buffer, only the one that writes this very tensor will accept.
-        for writer in filter(flow.is_alone, flow.writers(tensor)):
+        # A GPU's kernel numbers its parts within one launch, so it must not be sliced.
+        for writer in [
+            each for each in flow.writers(tensor) if flow.is_alone(each) or not flow.device.is_gpu
+        ]:
             new_buffer = functools.partial(flow.new_buffer, writer)
             answer = writer.with_statistic(tensor, statistic, new_buffer, flow.device)
             if not isinstance(answer, str):

@@ -83,12 +83,12 @@ def _moments(
                     distance = access.read(x + point * point_step, point_step, LANES, rest) - mean
                     yield distance if rest is None else select(first_lanes(rest, LANES), distance, 0)
 
-            found = _mean_and_variance(distances, points, Type("float", LANES * across_channels))
+            found = mean_and_variance(distances, points, Type("float", LANES * across_channels))
             for table, value in zip((means, variances), found, strict=True):
                 store(table + (unit * job.channels + channel) * FLOAT_BYTES, value, some)
 
 
-def _mean_and_variance(
+def mean_and_variance(
     distances: Callable[[Value], Iterator[Value]], points: Value, result: Type
 ) -> tuple[Value, Value]:
     """In two passes: for a rough mean, and for the distances from that."""
@@ -114,7 +114,7 @@ class _Table(NamedTuple):
 
 
 class _Coefficients(NamedTuple):
-    tables: tuple[_Table, _Table, _Table, _Table, _Table]
+    tables: tuple[_Table, _Table, _Table, _Table, _Table, _Table]
     scales: Word
     shifts: Word
     groups: Word
@@ -126,13 +126,13 @@ class _Coefficients(NamedTuple):
 
 
 def coefficients_call(node: NormCoefficients) -> Call:
-    given = node.means, node.variances, node.weight, node.bias, node.offset
-    means, variances, weight, bias, offset = (
+    given = node.means, node.variances, node.weight, node.bias, node.offset, node.counts
+    means, variances, weight, bias, offset, counts = (
         _Table(each, *(0, *each.spec.byte_strides)[-2:]) if each else _Table() for each in given
     )
     _, parts, channels = node.means.spec.shape
     job = _Coefficients(
-        (means, variances, weight, bias, offset), node.scales, node.shifts,
+        (means, variances, weight, bias, offset, counts), node.scales, node.shifts,
         node.groups, channels // node.groups, parts, node.points, node.part_points, float(node.eps),
     )  # fmt: skip
     return Call(_coefficients(tuple(each and each.spec.dtype for each in given)), job)
@@ -153,7 +153,7 @@ def _coefficients(
             load(first + row * table.row_step + channel * table.channel_step, stored), dtype
         ).cast("fpext", "double")
 
-    mean, variance, weight, bias, offset = map(reader, job.tables, dtypes, (0, 0, 1, 0, 0))
+    mean, variance, weight, bias, offset, counted = map(reader, job.tables, dtypes, (0, 0, 1, 0, 0, 0))
     for unit in loop(start, start + count):
         sample, group = divmod(unit, job.groups)
         first, end = group * job.group_channels, (group + 1) * job.group_channels
@@ -161,7 +161,11 @@ def _coefficients(
         pivot = mean(sample * job.parts, first) + offset(sample, first)
         total, squares = Variable(constant(DOUBLE, 0)), Variable(constant(DOUBLE, 0))
         for part in loop(0, job.parts):
-            points = least(job.points - part * job.part_points, job.part_points).cast("sitofp", "double")
+            points = (
+                counted(sample, part)
+                if dtypes[-1]
+                else least(job.points - part * job.part_points, job.part_points).cast("sitofp", "double")
+            )
             for channel in loop(first, end):
                 distance = mean(sample * job.parts + part, channel) + offset(sample, channel) - pivot
                 total.value += points * distance

@@ -166,7 +166,9 @@ def call(node: PatchGemm) -> Call:
             activations(whole.sources if method.lanewise else 1),
             patching.source_tile_of(staged).pitch,
         )
-        source_boxes = boxes(node.source, strides, reaches, pitch, stores=False, tile_dtype=staged)
+        source_boxes = boxes(
+            node.source, strides, reaches, pitch, stores=False, fused=node.prologue, tile_dtype=staged
+        )
     source_steps = four_axes(node.source.spec.byte_strides, 0)
     axes = zip(
         method.axes, patching.patch, patching.patch_counts, stagings, steps.points, source_steps, strict=True

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from graphconv.core.dtypes import DType
 from graphconv.nodes.cpu.code.compiling import routine
+from graphconv.nodes.cpu.code.elements import Access
 from graphconv.nodes.cpu.code.language import (
+    Type,
     Value,
     Variable,
     Word,
@@ -17,13 +21,17 @@ from graphconv.nodes.cpu.code.language import (
     entry,
     least,
     loop,
+    nest,
     pieces,
     select,
+    store,
+    vectors,
     when,
     while_,
 )
 from graphconv.nodes.cpu.code.records import Call, read
-from graphconv.nodes.cpu.layout import FLOAT_BYTES, four_axes
+from graphconv.nodes.cpu.kernels.norms import mean_and_variance
+from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, four_axes
 from graphconv.nodes.cpu.routines.boxes import Reach, activations, boxes, move_box
 from graphconv.nodes.cpu.routines.products import Multiplier, Product, multiplier, multiply
 from graphconv.nodes.cpu.routines.transforms import apply, transformer
@@ -58,6 +66,8 @@ class _Transform(NamedTuple):
     strip_tiles: Word
     strip_channels: Word
     held_steps: tuple[Word, Word, Word]  # from tile to tile, group to group, and piece to piece
+    moments: tuple[Word, Word, Word]  # means, variances and counts
+    all_channels: Word
 
 
 def transform_call(node: TileTransform) -> Call:
@@ -124,12 +134,17 @@ def transform_call(node: TileTransform) -> Call:
         strip_tiles=strip.tiles,
         strip_channels=strip.channels,
         held_steps=(held.byte_strides[1], held.byte_strides[2], held.byte_strides[3]),
+        moments=node.moments or (0, 0, 0),
+        all_channels=node.tensor.spec.shape[1],
     )
-    return Call(_transform(stores), job)
+    return Call(_transform(stores, node.moments and node.tensor.spec.dtype), job)
 
 
 @routine
-def _transform(stores: bool, /, own: Value, addresses: Value, start: Value, count: Value) -> None:
+def _transform(
+    stores: bool, measured: DType | None, /, own: Value, addresses: Value, start: Value, count: Value
+) -> None:
+    """`measured` is the type of a result whose moments it gathers."""
     job = read(_Transform, own)
     strip, width, (tile_step, group_step, piece_step) = (
         entry(addresses, job.scratch),
@@ -176,7 +191,45 @@ def _transform(stores: bool, /, own: Value, addresses: Value, start: Value, coun
                         apply(job.transformer, ends[stores], ends[not stores], channels)
                     if stores:
                         move_box(*box)
+                    if measured:
+                        for index in loop(0, tiles):
+                            own_corner = *corner[:3], corner[3] + index * width.outputs
+                            _gather_moments(job, measured, addresses, tile + index, own_corner, *box[-2:])
         done.value += tiles
+
+
+def _gather_moments(
+    job: _Transform,
+    dtype: DType,
+    addresses: Value,
+    tile: Value,
+    corner: Sequence[Value],
+    first: Value,
+    channels: Value,
+) -> None:
+    """Of one tile of the result, which has just been stored and so is in the cache."""
+    access, steps = Access.of(dtype, dtype.itemsize), [axis.step for axis in job.axes]
+    lengths = [
+        least(axis.size - start, axis.length) for start, axis in zip(corner[1:], job.axes, strict=True)
+    ]
+    points, y = (
+        lengths[0] * lengths[1] * lengths[2],
+        entry(addresses, job.tensor) + dot(corner, [job.sample_step, *steps]),
+    )
+    *tables, counts = (entry(addresses, each) for each in job.moments)
+    store(counts + tile * FLOAT_BYTES, points.cast("sitofp", "float"))
+    for channel, some in vectors(channels, LANES):
+
+        def distances(
+            mean: Value, at: Value = y + (first + channel) * dtype.itemsize, some: Value | None = some
+        ) -> Iterator[Value]:
+            for place in nest(lengths):
+                yield access.read(at + dot(place, steps), dtype.itemsize, LANES, some) - mean
+
+        for table, value in zip(
+            tables, mean_and_variance(distances, points, Type("float", LANES)), strict=True
+        ):
+            store(table + (tile * job.all_channels + first + channel) * FLOAT_BYTES, value, some)
 
 
 class _Stack(NamedTuple):
