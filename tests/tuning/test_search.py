@@ -248,7 +248,7 @@ def test_the_guess_for_each_of_two_equal_layers_is_timed(script, monkeypatch):
         return replace(option, seconds=1.0) if is_slowed else option
 
     monkeypatch.setattr(ranking, "estimate", biased)
-    monkeypatch.setattr(choice, "_options", choice._options.__wrapped__)
+    monkeypatch.setattr(choice, "_cheapest", choice._cheapest.__wrapped__)
     plan = plan_of(residual_tower(1, X.shape), algorithm=["winograd_4x4", "implicit_gemm"])
     plan.tune({"x": X}, trials=1)
     names = ["winograd_4x4_fp32", "implicit_gemm_im2col"]

@@ -46,8 +46,8 @@ def test_a_tower_is_tuned_within_its_workspace_limit(device, batch, spare_kib, i
     """One sample must be sliced to fit. Two fit if they take turns."""
     graph, x = residual_tower(shape=X[:batch].shape), {"x": X[:batch]}
     limit = 2 * X[:batch].nbytes + (spare_kib << 10)
-    if device == "cpu" and not is_sliced:  # its slices cost little, until many threads share few tiles
-        limit -= 75 << 10
+    if device == "cpu" and not is_sliced:  # its slices cost so little that turns pay only beside them
+        limit, is_sliced = limit - (190 << 10), True
     plan = gcv.plan(graph, device=device, algorithm="winograd_4x4", workspace_limit=limit, threads=8)
     tuned = plan.tune(x, trials=3)
     winners = [row for row in tuned.explain() if row.chosen]

@@ -29,6 +29,7 @@ def only(engine):
     def forget():
         estimates.offers.cache_clear()
         choice._options.cache_clear()
+        choice._cheapest.cache_clear()
 
     forget()
     try:
