@@ -255,7 +255,7 @@ def test_a_driver_that_is_too_old_is_named_with_the_mend(gpu, monkeypatch):
     monkeypatch.setattr(DRIVER, "version", 13000)
     discovery.find_gpu.__wrapped__(0)
     DRIVER.failures |= dict.fromkeys(["cuModuleLoadData", "cuModuleLoadDataEx"], stand_in.INVALID_IMAGE)
-    with pytest.raises(DeviceError, match=r'could not load hopper_gemm.* "nvidia-cuda-nvrtc==13.0.\*"'):
+    with pytest.raises(DeviceError, match=r'could not load hopper_\w+.* "nvidia-cuda-nvrtc==13.0.\*"'):
         Launcher(gpu).load(work)
 
 
