@@ -26,7 +26,7 @@ from tests.nodes import test_epilogues as epilogues
 from tests.planning.node_fusion.test_node_fusion import network, plan_joining_any_batch
 from tests.planning.probing.simulated import watched_steps
 
-PRESET_OF = {(8, 0): "a100", (9, 0): "h100"}
+PRESETS = "a100", "h100"
 
 
 def convolution(algorithm, dtype, channels_last, *, shape=(2, 16, 12, 12), tail=None, name="a", **options):
@@ -192,7 +192,7 @@ def test_a_struct_that_the_host_lays_out_otherwise_does_not_compile(fields):
 
 
 def test_the_graphs_reach_every_kernel_file():
-    reached = {k.name for graph in GRAPHS.values() for p in PRESET_OF.values() for k in kernels_of(graph, p)}
+    reached = {k.name for graph in GRAPHS.values() for p in PRESETS for k in kernels_of(graph, p)}
     assert reached == compiler.kernel_files().keys()
 
 
@@ -213,15 +213,31 @@ def test_the_graphs_reach_every_domain_in_both_orders():
     assert orders == {(domain, order) for domain in Domain for order in (NHWC, NCHW)}
 
 
-@pytest.mark.parametrize("capability", PRESET_OF, ids=lambda capability: "sm_{}{}".format(*capability))
-@pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
-def test_kernels_compile(graph, capability):
-    cubins = compiler.compile_kernels(kernels_of(graph, PRESET_OF[capability]), capability)
-    assert cubins
+def assert_compile(kernels, capability):
+    cubins = compiler.compile_kernels(kernels, capability)
+    assert cubins.keys() == set(kernels)
     for kernel, cubin in cubins.items():
         assert cubin.startswith(b"\x7fELF")
         # The launcher looks the function up by this name, so it must not be mangled.
         assert f"\0{kernel.name}\0".encode() in cubin
+
+
+@pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
+def test_kernels_compile(graph):
+    assert (kernels := kernels_of(graph, "h100"))
+    assert_compile(kernels, (9, 0))
+    assert_compile([kernel for kernel in kernels_of(graph, "a100") if kernel not in kernels], (8, 0))
+
+
+def test_each_file_that_both_gpus_run_compiles_for_the_older_too():
+    one_of_each = {
+        kernel.name: kernel
+        for graph in GRAPHS.values()
+        for kernel in kernels_of(graph, "a100")
+        if kernel in kernels_of(graph, "h100")
+    }
+    assert len(one_of_each) > 10
+    assert_compile(list(one_of_each.values()), (8, 0))
 
 
 def test_users_names_never_reach_the_compiler():

@@ -81,9 +81,9 @@ def test_samples_where_nodes_are_fused(name, target):
 def test_samples_in_a_small_workspace(share, target):
     """Batches are sliced and activations lie in the outputs, or below that the graph runs in tiles."""
     net = Net((6, 16, 40, 36), channels_last=True)
-    y = net.x
+    y, few = net.x, ["winograd_2x2_fp32", "winograd_4x4_fp32", "direct"]  # a tight cap tries every variant
     for channels in (16, 24, 32):
-        y = net.relu(net.conv(y, net.weight(channels, y.shape[1]), padding=1))
+        y = net.relu(net.conv(y, net.weight(channels, y.shape[1]), padding=1, algorithm=few))
     net.output("y", y)
     plan = gcv.plan(net, device=target, workspace_limit=int(share * smallest_untiled(net, device=target)))
     assert assert_samples_are_the_operands(plan, 1e-4) >= 3
