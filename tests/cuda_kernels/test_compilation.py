@@ -224,7 +224,8 @@ def assert_compile(kernels, capability):
 
 @pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
 def test_kernels_compile(graph):
-    assert (kernels := kernels_of(graph, "h100"))
+    kernels = kernels_of(graph, "h100")
+    assert kernels
     assert_compile(kernels, (9, 0))
     assert_compile([kernel for kernel in kernels_of(graph, "a100") if kernel not in kernels], (8, 0))
 
