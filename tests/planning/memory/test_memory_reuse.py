@@ -8,6 +8,7 @@ import graphconv as gcv
 from graphconv import reports
 from graphconv.core.errors import ScheduleError
 from graphconv.graph import snapshot
+from graphconv.nodes.pointwise.elementwise import ElementwiseMap
 from graphconv.planning import passes
 from graphconv.planning.passes.sample_runs import crowded_stretches, in_runs
 from graphconv.planning.planner import schedule_operations
@@ -94,7 +95,13 @@ def test_the_verifier_refuses_other_work_in_place(second):
         verify(moved(schedule, "workspace", "second", "first"))
 
 
-def test_an_activation_lies_in_the_output_under_a_limit(device):
+@pytest.fixture
+def stored_activations(monkeypatch):
+    """As a convolution's prologue, an activation would need no memory at all."""
+    monkeypatch.setattr(ElementwiseMap, "as_prologue", lambda self: None)
+
+
+def test_an_activation_lies_in_the_output_under_a_limit(device, stored_activations):
     shape = (1, 16, 48, 48)
     graph = diffusion_block(shape)
     assert not gcv.plan(graph, device=device)._schedule.output_aliases
@@ -107,7 +114,7 @@ def test_an_activation_lies_in_the_output_under_a_limit(device):
     assert "normed_a" in reports.plan_svg(plan._schedule)
 
 
-def test_the_verifier_refuses_an_alias_that_is_alive_when_its_output_is_written():
+def test_the_verifier_refuses_an_alias_that_is_alive_when_its_output_is_written(stored_activations):
     schedule = gcv.plan(diffusion_block(), device="cpu", algorithm="implicit_gemm")._schedule
     records = dict(schedule.workspace.records)
     (alias,) = (buffer for buffer in records if buffer.name == "normed_b")

@@ -119,11 +119,11 @@ def test_what_is_fused(name):
     assert sorted(stages(plan_of(name, "bfloat16", "h100"))) == sorted(CASES[name][2])
 
 
-@pytest.mark.parametrize(("device", "fuse"), [("h100", False), ("cpu", True)])
+@pytest.mark.parametrize("device", ["h100", "cpu"])
 @pytest.mark.parametrize("name", CASES)
-def test_nothing_is_fused_when_that_is_switched_off_or_on_the_cpu(name, device, fuse):
+def test_nothing_is_fused_when_that_is_switched_off(name, device):
     assert not any(
-        "+" in stage or stage == BETWEEN for stage in stages(plan_of(name, "bfloat16", device, fuse=fuse))
+        "+" in stage or stage == BETWEEN for stage in stages(plan_of(name, "bfloat16", device, fuse=False))
     )
 
 

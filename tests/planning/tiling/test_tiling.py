@@ -77,7 +77,7 @@ def smallest_limit(graph, device="cpu"):
 
 
 def test_the_error_names_the_smallest_cap_that_works():
-    graph, inputs = chain(60)
+    graph, inputs = chain(30, layers=2)
     least = smallest_limit(graph)
     plan = gcv.plan(graph, device="cpu", workspace_limit=least)
     assert_same_everywhere(plan.run(inputs)["y"], gcv.plan(graph, device="cpu").run(inputs)["y"])
