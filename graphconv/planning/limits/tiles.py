@@ -23,8 +23,8 @@ from graphconv.planning.tiling.stretches import Stretch, Stretches
 from graphconv.planning.tiling.ways import Budget
 
 # The tiles' sizes come from estimates, which each round corrects by what its schedule really took.
-_ROUNDS = 4
-_LEAST_SHRINKING, _WORTH_FITTING = 0.85, 1.3
+_ROUNDS, _LEANER_TRIES = 4, 2
+_LEAST_SHRINKING, _GROWING, _WORTH_FITTING = 0.85, 1.5, 1.3
 # A schedule that fits is good enough if it loses no more to leaner variants, and leaves no more room unused.
 _SLOWDOWN, _FULL, _AIM = 1.1, 0.6, 0.97
 
@@ -49,6 +49,7 @@ class _Tiling:
     def __init__(self, program: Program, device: Device, options: PlanOptions) -> None:
         self._program, self._device, self._options = program, device, options
         self._tried = functools.cache(self._try)
+        self._far_too_large: list[Schedule] = []
         prepared = _prepared(program)
         try:
             untiled = fastest_schedule(prepared, device, options)
@@ -59,13 +60,28 @@ class _Tiling:
         self._stretches = Stretches(program, costs, streams=options.streams)
 
     def within(self, limit: int) -> Schedule | None:
+        return self._planned(limit) or self._rescued(limit) or self._smallest()
+
+    def _planned(self, limit: int) -> Schedule | None:
         """The estimates are roughest for loops that roll, so plain ones get their turn too."""
-        found = list(self._fitting(limit, plainly=False))
-        if not found or _rolls(min(found, key=lambda schedule: schedule.seconds)):
-            found += self._fitting(limit, plainly=True)
-        if found:
-            return min(found, key=lambda schedule: schedule.seconds)
-        # The last resort does not depend on the limit, so that an error can state the smallest that would do.
+        found = list(self._fitting(limit, Budget.of(limit), plainly=False))
+        if not found or _rolls(_quickest(found)):
+            found += self._fitting(limit, Budget.of(limit), plainly=True)
+        return _quickest(found) if found else None
+
+    def _rescued(self, limit: int) -> Schedule | None:
+        """Where the estimates have missed by far. The smallest tiles would often be ten times slower."""
+        # A fast variant's scratch memory may not shrink with the tile.
+        for fastest in sorted(self._far_too_large, key=lambda each: each.workspace.size)[:_LEANER_TRIES]:
+            if (lean := fit_workspace(fastest, self._options)).workspace.size <= limit:
+                return lean
+        # The tensors between the loops may take more than was thought.
+        if self._far_too_large and (found := list(self._fitting(limit, Budget.of(limit / 2), plainly=True))):
+            return _quickest(found)
+        return None
+
+    def _smallest(self) -> Schedule | None:
+        """It does not depend on the limit, so that an error can state the smallest that would do."""
         first, second = (self._stretches.smallest(plainly=plainly) for plainly in (False, True))
         options = replace(self._options, workspace_limit=0)
         smallest = [
@@ -74,11 +90,15 @@ class _Tiling:
         ]
         return min(smallest, key=lambda schedule: schedule.workspace.size, default=None)
 
-    def _fitting(self, limit: int, *, plainly: bool) -> Iterator[Schedule]:
-        budget = Budget.of(limit)
+    def _fitting(self, limit: int, budget: Budget, *, plainly: bool) -> Iterator[Schedule]:
+        has_tried = False
         for _ in range(_ROUNDS):
             if (chosen := self._stretches.within(budget, plainly=plainly)) is None:
-                return
+                if has_tried:
+                    return
+                budget = budget._replace(tile_share=budget.tile_share * _GROWING)
+                continue
+            has_tried = True
             fastest, schedule = self._tried(tuple(chosen), limit)
             in_loops, outside = _fullness(fastest, limit)
             if schedule.workspace.size <= limit:
@@ -97,8 +117,10 @@ class _Tiling:
         """Its fastest schedule, and the one that comes nearest to the limit."""
         fastest = self._scheduled(chosen)
         # Slices and leaner variants take long to find, and smaller tiles do better.
-        is_near = _fullness(fastest, limit)[0] <= _WORTH_FITTING
-        return fastest, fit_workspace(fastest, self._options) if is_near else fastest
+        if _fullness(fastest, limit)[0] <= _WORTH_FITTING:
+            return fastest, fit_workspace(fastest, self._options)
+        self._far_too_large.append(fastest)
+        return fastest, fastest
 
     def _scheduled(self, chosen: Sequence[Stretch]) -> Schedule:
         program = with_loops(self._program, self._stretches.grid, chosen)
@@ -125,6 +147,10 @@ def _fullness(schedule: Schedule, limit: int) -> tuple[float, float]:
 
 def _shrinking(fullness: float) -> float:
     return max(min(_AIM / max(fullness, 1), _LEAST_SHRINKING), 0.25)
+
+
+def _quickest(schedules: Sequence[Schedule]) -> Schedule:
+    return min(schedules, key=lambda schedule: schedule.seconds)
 
 
 def _rolls(schedule: Schedule) -> bool:

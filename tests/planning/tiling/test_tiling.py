@@ -85,6 +85,19 @@ def test_the_error_names_the_smallest_cap_that_works():
         gcv.plan(graph, device="cpu", workspace_limit=least - 1)
 
 
+@pytest.mark.parametrize(("sides", "limit"), [((32, 40, 36), 1_050_000), ((16, 26, 17), 300_000)])
+def test_scratch_that_does_not_shrink_with_the_tiles_does_not_force_the_smallest(sides, limit):
+    def seconds(**options):
+        g = gcv.Graph()
+        a, b, c = (g.constant(name, shape=(24, 24, 3, 3, 3), dtype="float32") for name in "abc")
+        x = g.conv(g.input("x", (1, 24, *sides)), a, padding=1)
+        x = g.conv(g.silu(g.group_norm(x, 4)), b, padding=1)
+        g.output("y", g.conv(g.silu(x), c, padding=1))
+        return gcv.plan(g, device="cpu", threads=2, workspace_limit=limit, **options)._schedule.seconds
+
+    assert seconds() < 2 * seconds(algorithm="implicit_gemm")
+
+
 def test_a_larger_picture_has_more_tiles_and_no_more_steps():
     small, large = (gcv.plan(chain(side)[0], device="h100", workspace_limit="8MiB") for side in (1500, 6000))
     assert len(small.dag) == len(large.dag)
