@@ -105,7 +105,7 @@ def run_poisoned(plan, inputs, device):
 def copy_on_the_cpu(source, target):
     """Between arrays of any types and strides, by an elementwise node."""
     from graphconv.runtime.cpu.programs import Program
-    from graphconv.runtime.cpu.walking import Place
+    from graphconv.runtime.cpu.walking import RegionOffset
 
     x, y = (
         Buffer(
@@ -119,7 +119,9 @@ def copy_on_the_cpu(source, target):
         for each in (source, target)
     )
     step = Step.whole(ElementwiseMap(operation="copy", operands=(x,), y=y))
-    Program([step], {x: Place(0, 0, 0), y: Place(1, 0, 0)}).run([source.ctypes.data, target.ctypes.data])
+    Program([step], {x: RegionOffset(0, 0, 0), y: RegionOffset(1, 0, 0)}).run(
+        [source.ctypes.data, target.ctypes.data]
+    )
 
 
 def conv_error(x, w, device, *, geometry=None, **plan_options):

@@ -37,13 +37,13 @@ NAME = "graphconv_name"
 # Takes Runner's keywords.
 MakeRunner = Callable[..., Runner]
 # An object and an offset in it. An address would not do: the allocator gives a dead tensor's to the next.
-Place = tuple[weakref.ref[Any], int | torch.SymInt]
+StorageKey = tuple[weakref.ref[Any], int | torch.SymInt]
 
 
 class Layer(NamedTuple):
     """The caller of a plan, known by objects that it keeps between calls: its module, or its weights."""
 
-    places: tuple[Place, ...]
+    places: tuple[StorageKey, ...]
     checks_data: bool
     runs_windows: bool = False  # whose plans are few and last, so that each is worth a search
 
@@ -92,7 +92,7 @@ class _Snapshot:
 
 class _Holder(NamedTuple):
     layer: Layer
-    weights: tuple[Place, ...]
+    weights: tuple[StorageKey, ...]
     forms: tuple[Hashable, ...]  # two views may begin at one place
 
 
@@ -110,7 +110,7 @@ _precedents: tuple[int, Precedents] = 0, {}
 _steps: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
-def place_of(owner: object) -> Place:
+def place_of(owner: object) -> StorageKey:
     """Compiled code hands over a new alias of a tensor on each call, so a tensor is known by its memory."""
     if isinstance(owner, Tensor):
         return weakref.ref(owner.untyped_storage()), owner.storage_offset()
@@ -206,9 +206,9 @@ def plans() -> list[Plan]:
     return list(users)
 
 
-def runners_by_place() -> dict[Place, list[Runner]]:
+def runners_by_place() -> dict[StorageKey, list[Runner]]:
     """The layers' Runners, one for each shape that they have met."""
-    found: dict[Place, list[Runner]] = {}
+    found: dict[StorageKey, list[Runner]] = {}
     for layer, runner in _runners_of_layers():
         for place in layer.places:
             found.setdefault(place, []).append(runner)
@@ -289,7 +289,7 @@ def _note_upheaval() -> None:
     _upheavals += 1
 
 
-def _is_gone(places: Sequence[Place]) -> bool:
+def _is_gone(places: Sequence[StorageKey]) -> bool:
     return any(reference() is None for reference, _ in places)
 
 

@@ -16,7 +16,7 @@ from graphconv.reports.tables import Column, Table, name_column, number_column
 from graphconv.reports.wording import format_seconds
 from graphconv.solvers.variant_names import check_spelling
 from graphconv.torch import modules
-from graphconv.torch.caches import NAME, Place, forget_checks, place_of, release_memory, runners_by_place
+from graphconv.torch.caches import NAME, StorageKey, forget_checks, place_of, release_memory, runners_by_place
 from graphconv.torch.choosing import LayerChoice, choose
 from graphconv.torch.examples import Example
 from graphconv.torch.model_names import unwrapped, without_wrappers
@@ -127,7 +127,7 @@ def profile(model: Any, *inputs: Any, repeats: int = 10) -> Profile:
     return profile_model(model, inputs, repeats)
 
 
-def _present_choice(module: nn.Module, runners: Mapping[Place, list[Runner]]) -> LayerChoice:
+def _present_choice(module: nn.Module, runners: Mapping[StorageKey, list[Runner]]) -> LayerChoice:
     """Since `convert`, a method may have been replaced, and a check may have moved the layer."""
     if _CHOICE not in vars(module):
         return LayerChoice(False, "convert has not seen it")

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphconv.torch.caches import Place, place_of
+from graphconv.torch.caches import StorageKey, place_of
 from graphconv.torch.tensors import PLAIN_TYPES
 
 
@@ -26,7 +26,7 @@ class ModelNames:
         self.model = name if owner is inner or self.root is None else f"{type(owner).__name__}.{name}"
         self.paths: dict[nn.Module, str] = {}  # the first of each, as `named_modules` has it
         self.modules: dict[str, nn.Module] = {}
-        self._holders: dict[Place, list[str]] = collections.defaultdict(list)
+        self._holders: dict[StorageKey, list[str]] = collections.defaultdict(list)
         for path, module in self.root.named_modules(remove_duplicate=False) if self.root else ():
             path = without_wrappers(path)
             self.paths.setdefault(module, path)

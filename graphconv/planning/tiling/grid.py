@@ -14,7 +14,7 @@ from graphconv.planning.tiling.links import Link, gathered_axes, links_of
 Axis = tuple[Value, int]
 
 
-class Place(NamedTuple):
+class GridAxis(NamedTuple):
     direction: int
     span: int  # of one element, in the direction's own unit
 
@@ -73,7 +73,7 @@ class Grid:
         return blocked
 
 
-def _places(links: dict[Operation, list[Link]]) -> dict[Axis, Place]:
+def _places(links: dict[Operation, list[Link]]) -> dict[Axis, GridAxis]:
     joined: nx.Graph[Axis] = nx.Graph()
     for operation, own in links.items():
         joined.add_nodes_from(
@@ -83,7 +83,7 @@ def _places(links: dict[Operation, list[Link]]) -> dict[Axis, Place]:
         )
         for link in own:
             joined.add_edge((link.operand, link.axis), (operation.result, link.result_axis), link=link)
-    places: dict[Axis, Place] = {}
+    places: dict[Axis, GridAxis] = {}
     for direction, root in enumerate(joined):
         if root in places:
             continue
@@ -92,5 +92,5 @@ def _places(links: dict[Operation, list[Link]]) -> dict[Axis, Place]:
             link = joined.edges[known, new]["link"]
             spans[new] = spans[known] / link.ratio if known[0] is link.operand else spans[known] * link.ratio
         unit = math.lcm(*(span.denominator for span in spans.values()))
-        places |= {axis: Place(direction, int(span * unit)) for axis, span in spans.items()}
+        places |= {axis: GridAxis(direction, int(span * unit)) for axis, span in spans.items()}
     return places

@@ -49,7 +49,7 @@ class Stretches:
         self._streamed_bytes = sum(value.spec.nbytes for value in self._given) if streams else 0
         self._seconds, self._peaks, self._alive, self._bandwidth = costs
         last_reads = {value: index for index, each in enumerate(operations) for value in each.operands}
-        # Place p lies before operation p.
+        # Position p lies before operation p.
         self._lives = {
             each.result: packing.Lifetime(index + 1, last_reads[each.result] + 1, each.result.spec.nbytes)
             for index, each in enumerate(operations)

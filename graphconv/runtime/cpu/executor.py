@@ -27,7 +27,7 @@ from graphconv.runtime.cpu.memory import (
     view,
 )
 from graphconv.runtime.cpu.programs import Program
-from graphconv.runtime.cpu.walking import Place
+from graphconv.runtime.cpu.walking import RegionOffset
 from graphconv.runtime.executor import Executor, Readout, constant_data
 from graphconv.runtime.itinerary import is_long
 from graphconv.runtime.shared_constants import Location, shared
@@ -55,12 +55,13 @@ class CpuExecutor(Executor):
         self._given = [*(port.buffer for port in signature.inputs), *schedule.outputs.values()]
         self._places = {
             **{
-                buffer: Place(_ANYWHERE, cast(HostBlock, at.block).memory.ctypes.data + at.offset, 0)
+                buffer: RegionOffset(_ANYWHERE, cast(HostBlock, at.block).memory.ctypes.data + at.offset, 0)
                 for buffer, at in self._constants.items()
             },
             **_places_in(schedule.workspace, _WORKSPACE),
             **{
-                buffer: Place(region, 0, 0) for region, buffer in enumerate(self._given, start=_WORKSPACE + 1)
+                buffer: RegionOffset(region, 0, 0)
+                for region, buffer in enumerate(self._given, start=_WORKSPACE + 1)
             },
         }
         self._program = Program(schedule.steps, self._places)
@@ -174,7 +175,7 @@ def _set_up(schedule: Schedule) -> dict[Buffer, Location]:
     """Fill the persistent arena. The setup's scratch is freed on return."""
     block = HostBlock(schedule.persistent.size)
     scratch = allocate(schedule.setup_scratch.size, "preparing the plan's constants", FEWER_CONSTANTS)
-    places: dict[Buffer, Place] = {}
+    places: dict[Buffer, RegionOffset] = {}
     for arena, memory in ((schedule.persistent, block.memory), (schedule.setup_scratch, scratch)):
         places |= _places_in(arena, _ANYWHERE, memory)
         for buffer, constant in schedule.constants.items():
@@ -184,10 +185,10 @@ def _set_up(schedule: Schedule) -> dict[Buffer, Location]:
     return shared(schedule, block)
 
 
-def _places_in(arena: Arena, region: int, memory: Bytes | None = None) -> dict[Buffer, Place]:
+def _places_in(arena: Arena, region: int, memory: Bytes | None = None) -> dict[Buffer, RegionOffset]:
     start = 0 if memory is None else memory.ctypes.data
     return {
-        buffer: Place(region, start + record.offset, buffer.copy_bytes if buffer.copies > 1 else 0)
+        buffer: RegionOffset(region, start + record.offset, buffer.copy_bytes if buffer.copies > 1 else 0)
         for buffer, record in arena.records.items()
     }
 

@@ -15,7 +15,7 @@ from graphconv.nodes.cpu.code.records import Call, Tables
 from graphconv.nodes.pointwise.copying import unrolled
 from graphconv.runtime.cpu.crews import crew_of
 from graphconv.runtime.cpu.memory import view
-from graphconv.runtime.cpu.walking import NodeEntry, Place, StepEntry
+from graphconv.runtime.cpu.walking import NodeEntry, RegionOffset, StepEntry
 from graphconv.runtime.progress import progress_bar
 from graphconv.runtime.stopwatch import Stopwatch
 
@@ -36,7 +36,7 @@ class _Stretch(NamedTuple):
 class Program:
     """`places` has every buffer that owns memory. Region 0 starts at address 0."""
 
-    def __init__(self, steps: Sequence[Step], places: Mapping[Buffer, Place]) -> None:
+    def __init__(self, steps: Sequence[Step], places: Mapping[Buffer, RegionOffset]) -> None:
         self._places, self._tables = places, Tables()
         self._workers = max((step.workers for step in steps), default=1)
         self._steps = steps

@@ -48,7 +48,7 @@ _MOST_CREDIT, _MOST_DEBT, _LONGEST_ALONE = 30_000, 2_000, 2_000_000
 _ALONE_PER_DEBT = 16
 
 
-class Place(NamedTuple):
+class RegionOffset(NamedTuple):
     """A buffer is `offset` bytes into one of a run's regions, and each worker's copy `copy_bytes` further."""
 
     region: Word
@@ -179,7 +179,7 @@ def _do_slice(step: StepEntry, run: Run, worker: Word, index: Value) -> None:
     for each in loop(0, step.count_of_nodes):
         node = read(NodeEntry, step.nodes, each)
         for buffer in loop(0, node.buffers):
-            place = read(Place, node.places, buffer)
+            place = read(RegionOffset, node.places, buffer)
             set_entry(
                 addresses, buffer, entry(run.regions, place.region) + place.offset + worker * place.copy_bytes
             )
