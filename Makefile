@@ -11,16 +11,22 @@ CUDA := $(if $(GPU),$(VENV)/.has-$(GPU))
 # Files of tests run side by side, unless they would compete for a GPU's memory. `make test WORKERS=0` runs one at a time.
 WORKERS ?= $(if $(GPU),0,auto)
 
-.PHONY: demo environment test test-models test-onnx-files lint notebooks
+.PHONY: demo environment test test-slow test-models test-onnx-files lint notebooks
 
 demo: $(VENV)/.has-base $(CUDA)
 	$(BIN)/python -m graphconv.demo
 
 # All that `test` and `lint` install. After it, the two can run side by side.
-environment: $(VENV)/.has-test $(VENV)/.has-notebooks $(VENV)/.has-lint $(CUDA)
+environment: $(CUDA) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[test,notebooks,lint]'
+	touch $(VENV)/.has-test $(VENV)/.has-notebooks $(VENV)/.has-lint
 
 test: $(VENV)/.has-test $(VENV)/.has-notebooks $(CUDA)
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile -m "not pretrained"
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile -m "not pretrained and not slow"
+
+# More seeds and cases of the tests that take longest.
+test-slow: $(VENV)/.has-test $(CUDA)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 -m slow
 
 # Other people's models: PyTorch's at small sizes against eager mode, and pretrained ResNets on photographs.
 test-models: $(VENV)/.has-test $(VENV)/.has-notebooks $(VENV)/.has-models $(CUDA)

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 import graphconv as gcv
 from graphconv.runtime.discovery import CUDA_PACKAGES
 from tests import ROOT
+from tests.marks import slow
 from tests.test_docs import blocks
 
 HEAVY_MODULES = {
@@ -66,7 +67,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["wheel", "git URL", "checkout without links"])
+@pytest.fixture(scope="module", params=["wheel", slow("git URL"), "checkout without links"])
 def site(request, repository, tmp_path_factory):
     """A folder with graphconv installed in it. The dependencies are the test environment's."""
     folder = tmp_path_factory.mktemp("install")

@@ -19,6 +19,7 @@ from graphconv.core.device_files import CPU_FILE, FOLDER, CpuSheet, read_device_
 from graphconv.core.devices import PRESETS, describe_cpu, read_presets
 from graphconv.planning.selection.tuned import VariantId
 from graphconv.runtime.discovery import make_benchmarker, resolve_device
+from tests.marks import slow
 
 GPU = replace(PRESETS["h100"], name="NVIDIA H100 80GB HBM3", index=0)
 CPU = describe_cpu(4)
@@ -55,7 +56,7 @@ def comments(path):
     ("device", "factors"),
     [
         (GPU, {"streaming.launch_seconds": 2, "streaming.efficiency": 0.6, "implicit_gemm.copy": 3}),
-        (CPU, {"threads.wake_seconds": 3, "values.gather_seconds": 0.4, "values.transform_seconds": 6}),
+        slow(CPU, {"threads.wake_seconds": 3, "values.gather_seconds": 0.4, "values.transform_seconds": 6}),
     ],
     ids=["gpu", "cpu"],
 )

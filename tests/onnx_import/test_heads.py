@@ -11,6 +11,7 @@ from torch import nn
 import graphconv as gcv
 from benchmarks import models
 from tests.harness import normal
+from tests.marks import slow
 from tests.onnx_import.judging import assert_as_onnx_runtime, by_onnx_runtime, on_a_simulated_gpu, refusal
 
 
@@ -71,7 +72,7 @@ HEADS = labels, mask, boxes_from_distributions, boxes_in_place, places_of_peaks,
 
 @pytest.mark.parametrize(
     ("head", "dynamo"),
-    [*((head, False) for head in HEADS), *((head, True) for head in (probabilities, *HEADS))],
+    [*((head, False) for head in HEADS), (probabilities, True), *(slow(head, True) for head in HEADS)],
 )
 def test_heads_import_whole(head, dynamo, device, tmp_path):
     inputs = {"x": normal((2, 3, 7, 8))}

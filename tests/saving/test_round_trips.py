@@ -24,6 +24,7 @@ from graphconv.tuning import store
 from tests.compatibility.graphs import block, every_operation
 from tests.graph.operation_cases import CASES, prepared
 from tests.harness import assert_matches_reference, normal, residual_tower
+from tests.marks import slow
 from tests.planning.test_random_graphs import RandomGraph
 from tests.planning.tiling.networks import RandomNetwork
 
@@ -111,7 +112,7 @@ def test_tuned_choices_come_back_without_the_store(device, reloaded, default_sto
     assert (ours.reason, ours.measured_seconds) == ("as tuned and saved", theirs.measured_seconds)
 
 
-@pytest.mark.parametrize("share", [0.6, 0.3, 0.12])
+@pytest.mark.parametrize("share", [0.6, slow(0.3), 0.12])
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 def test_what_a_workspace_limit_cut_is_cut_alike(share, target, reloaded):
     graph = residual_tower(2, (8, 32, 40, 40))

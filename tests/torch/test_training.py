@@ -16,6 +16,7 @@ from torch import nn
 
 import graphconv.torch as gct
 from graphconv.torch.compiling import leftovers
+from tests.marks import slow
 from tests.torch.cases import assert_close, chosen_variants, strict_and_fresh  # noqa: F401
 from tests.torch.gradients import compiled
 
@@ -72,7 +73,7 @@ def pytorch_accuracies(device):
     return [accuracy_after_training(classifier(seed), device, None) for seed in SEEDS]
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [slow(None), torch.bfloat16, slow(torch.float16)], ids=str)
 def test_training_with_winograd_converges_as_pytorchs_does(dtype, device):
     theirs = pytorch_accuracies(device)
     ours = [
