@@ -5,11 +5,13 @@ A package that is left half imported stays broken, and a forked child would wait
 
 import collections
 import contextlib
+import functools
 
 # Hooks run in reverse before a fork, and ours must wait before logging's takes the lock that imports need.
 import logging  # noqa: F401
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +84,19 @@ def _forget_other_threads() -> None:
     _changed = threading.Condition()
     for thread in _busy.keys() - {threading.get_ident()}:
         del _busy[thread]
+    if sys.version_info < (3, 12):
+        _unlock_cached_properties()
+
+
+def _unlock_cached_properties() -> None:
+    """Each has one lock for all its instances, which a thread that was planning may have held."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("graphconv.", "networkx.classes.")) and module is not None:
+            for owner in list(vars(module).values()):
+                if issubclass(type(owner), type) and owner.__module__ == name:
+                    for member in vars(owner).values():
+                        if type(member) is functools.cached_property:
+                            vars(member)["lock"] = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -62,6 +62,34 @@ def test_later_runs_survive_an_event_in_the_first_ones_imports(event, package):
     assert result.returncode == 0, result.stderr
 
 
+HELD_LOCKS = """
+import functools, gc
+convolve()
+locks = [
+    each.lock for each in gc.get_objects()
+    if type(each) is functools.cached_property and each.func.__module__.startswith("graphconv.")
+]
+assert locks
+held = threading.Event()
+hold = lambda: ([lock.acquire() for lock in locks], held.set(), time.sleep(60))
+threading.Thread(target=hold, daemon=True).start()
+assert held.wait(60)
+if not (child := os.fork()):
+    signal.alarm(30)
+    gcv.conv(np.ones((1, 8, 11), "float32"), np.ones((2, 8, 3), "float32"), device="cpu", threads=1)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="cached properties have no locks")
+def test_a_child_plans_though_another_thread_was_in_a_cached_property():
+    command = [sys.executable, "-c", MID_IMPORT + HELD_LOCKS, "no package"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="needs signals")
 @pytest.mark.parametrize(("presses", "expected"), [(1, ["inner", "outer"]), (2, [])])
 def test_one_interrupt_waits_for_the_end_and_a_second_does_not(presses, expected):
