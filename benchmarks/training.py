@@ -10,12 +10,10 @@ are compared with float32's, and ours are wrong if any parameter's errs by over 
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import math
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +89,7 @@ def measure(name: str, way: str, options: argparse.Namespace, turn: Any, all_com
     result, is_ours = Result(name, way), way == "graphconv"
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = not is_ours
-    try:
+    with side_by_side.compiling(all_compiled):
         with torch.device(options.device):
             workload = TRAINED[name](options.small)._replace(dtype=torch.float32)
         training = Training(as_deployed(workload, channels_last=not options.channels_first))
@@ -106,9 +104,6 @@ def measure(name: str, way: str, options: argparse.Namespace, turn: Any, all_com
         result.first_step_seconds = time.perf_counter() - start
         _note_errors(result, found, eager, exact)
         torch.cuda.empty_cache()
-    finally:
-        with contextlib.suppress(threading.BrokenBarrierError):
-            all_compiled.wait()
     with turn:
         training.lap(_STEPS_IN_A_LAP)
         if training.device.type == "cuda":

@@ -6,11 +6,10 @@ from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import FusedTile, ResidentTile
 from graphconv.planning.passes import concatenation
 from graphconv.planning.probing.excerpts import inside_border
-from graphconv.runtime.executor import random_array
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.harness import assert_matches_reference, normal
 from tests.nodes.hopper.graphs import ALGORITHMS, outputs_of, plan_for, simulated_and_real
-from tests.nodes.hopper.test_launches import H100, check_steps
+from tests.planning.passes.test_cached_frames import checked_on
 from tests.planning.passes.test_in_place import layer
 from tests.planning.passes.test_passes import Net, run_kinds
 from tests.planning.probing.simulated import simulate_gpus
@@ -31,15 +30,6 @@ def free_prologues(monkeypatch):
     monkeypatch.setattr(cost, "prologue_steps", lambda _: 0)
 
 
-def checked(gpu, net, y, algorithm):
-    net.output("y", y)
-    plan = plan_for(net, gpu, algorithm=algorithm, gemm="graphconv")
-    inputs = {name: random_array(buffer.spec) for name, buffer in plan._schedule.inputs.items()}
-    check_steps(plan._schedule.steps, H100)
-    assert_matches_reference(net, outputs_of(plan, inputs), inputs, 2e-3)
-    return plan
-
-
 def start(rank):
     return Net(SHAPES[rank], "float16", channels_last=True)
 
@@ -58,7 +48,7 @@ def activated(net):
 @pytest.mark.parametrize("rank", SHAPES)
 def test_a_norm_is_a_prologue_and_the_padding_stays_zero(gpu, algorithm, rank):
     net = start(rank)
-    kinds = run_kinds(checked(gpu, net, layer(net, activated(net)), algorithm))
+    kinds = run_kinds(checked_on(gpu, net, layer(net, activated(net)), algorithm))
     assert kinds[:-1] == ["moments", "coefficients"]
 
 
@@ -77,7 +67,7 @@ def test_a_prologue_and_a_border_in_many_tiles(monkeypatch, tile):
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
     net, is_fused = Net((2, 72, 160, 144), "float16", channels_last=True), isinstance(tile, FusedTile)
     y = layer(net, net.pad(activated(net), (1,) * 4, mode="reflect"), 128 if is_fused else 32, padding=0)
-    assert len(run_kinds(checked("cuda", net, y, FUSED if is_fused else RESIDENT))) == 3
+    assert len(run_kinds(checked_on("cuda", net, y, FUSED if is_fused else RESIDENT))) == 3
 
 
 @simulated_and_real
@@ -109,7 +99,7 @@ def test_a_prologue_is_applied_again_where_v_overflows(gpu):
 def test_a_border_is_read_in_the_kernel(gpu, algorithm, rank, mode):
     net = start(rank)
     y = layer(net, net.pad(net.x, (1, 1) * int(rank[0]), mode=mode), padding=0)
-    assert "resample" not in run_kinds(checked(gpu, net, y, algorithm))
+    assert "resample" not in run_kinds(checked_on(gpu, net, y, algorithm))
 
 
 @simulated_and_real
@@ -117,14 +107,14 @@ def test_a_border_is_read_in_the_kernel(gpu, algorithm, rank, mode):
 def test_repeated_frames_beside_zeros(gpu, algorithm):
     net = start("3-D")
     y = layer(net, net.pad(net.x, (0, 0, 0, 0, 2, 0), mode="replicate"), padding=(0, 1, 1))
-    assert "resample" not in run_kinds(checked(gpu, net, y, algorithm))
+    assert "resample" not in run_kinds(checked_on(gpu, net, y, algorithm))
 
 
 @simulated_and_real
 def test_the_input_transform_reads_any_border_of_an_upsampled_tensor(gpu):
     net = start("2-D")
     padded = net.pad(net.interpolate(activated(net), scale_factor=2), (5, 0, 2, 3), mode="circular")
-    kinds = run_kinds(checked(gpu, net, layer(net, padded), STAGED))
+    kinds = run_kinds(checked_on(gpu, net, layer(net, padded), STAGED))
     assert kinds[:3] == ["moments", "coefficients", "input_transform"]
 
 
@@ -140,7 +130,7 @@ def test_the_input_transform_reads_any_border_of_an_upsampled_tensor(gpu):
 @pytest.mark.parametrize("algorithm", [FUSED, RESIDENT])
 def test_a_border_that_a_patch_lacks_is_copied(algorithm, amounts, mode, padding):
     net = start("2-D")
-    plan = checked(
+    plan = checked_on(
         "h100", net, layer(net, net.pad(net.x, amounts, mode=mode, name="pad"), padding=padding), algorithm
     )
     assert "border" in plan.dag.nodes["pad.resample"]["not_fused"]
@@ -151,7 +141,7 @@ def test_a_tensor_is_padded_in_place_only_for_a_kernel_that_needs_it(monkeypatch
     monkeypatch.setattr(concatenation, "BYTES_PER_NODE", 0)
     net = start("2-D")
     y = layer(net, net.pad(activated(net), (1,) * 4, mode="reflect"), padding=0)
-    kinds = run_kinds(checked("h100", net, y, algorithm))
+    kinds = run_kinds(checked_on("h100", net, y, algorithm))
     assert (len(kinds), "resample" in kinds) == (nodes, False)
 
 
@@ -160,13 +150,13 @@ def test_probes_look_inside_the_border(monkeypatch, algorithm):
     simulate_gpus(monkeypatch)
     net = start("2-D")
     y = layer(net, net.pad(activated(net), (1,) * 4, mode="replicate"), padding=0)
-    assert assert_samples_are_the_operands(checked("h100", net, y, algorithm), 2e-3)
+    assert assert_samples_are_the_operands(checked_on("h100", net, y, algorithm), 2e-3)
 
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_probes_inside_a_border_that_a_transposed_convolution_crops(size):
     net = Net((2, 16, size, size), "float16", channels_last=True)
     y = net.conv_transpose(net.pad(net.x, (1,) * 4, mode="reflect"), net.weight(), padding=3)
-    ((conv, (origin, _)),) = checked("h100", net, y, "winograd")._schedule.origins.items()
+    ((conv, (origin, _)),) = checked_on("h100", net, y, "winograd")._schedule.origins.items()
     inside = inside_border(conv.problem, origin.border)
     assert (inside.y.shape, inside.x.shape[2:]) == (net.x.shape, (size + 2,) * 2)
