@@ -13,11 +13,24 @@ struct End {
   int64 sample_stride, planes;
 };
 
+// The scales of the V that these tiles are multiplied with. `rows` of them share an exponent, one every `stride`.
+struct Counterpart {
+  const int *exponents, *least;
+  unsigned rows, stride;
+
+  // It gives all tiles' products the same scale. Those that it takes to zero are too small to count.
+  float factor(unsigned row) const {
+    const int exponent = *least - exponents[row / rows * stride];
+    return exponent < -LARGEST_EXPONENT ? 0.0f : power_of_two(exponent);
+  }
+};
+
 struct Arguments {
   const Source* x;
   Operand* v;
   int* tile_exponents;
   const float* sample_peaks;
+  Counterpart counterpart;
   Prologue prologue;
   int doublings[3];                     // x is upsampled by these powers of two
   int border_before[3], inner_size[3];  // and then lies within its border
@@ -78,7 +91,9 @@ inline float sample_peak(const Arguments& args, int sample) {
 inline void transform_into_v(const Arguments& args, const InputTile& tile, int exponent, int row, int piece,
                              int column) {
   float values[VEC_SIZE][TARGET];
-  transform_vector(tile, SCALED ? power_of_two(exponent) : 1.0f, values);
+  float scale = SCALED ? power_of_two(exponent) : 1.0f;
+  if constexpr (HAS_COUNTERPART) scale *= args.counterpart.factor(args.grid.first_tile + row);
+  transform_vector(tile, scale, values);
   Operand* address = args.v + args.layout.offset(row, column) + piece * args.layout.padded_channels;
   // Each earlier chunk has two more parts.
   if constexpr (CHUNKED && SPLIT) address += unsigned(row) / args.chunk_rows * 2 * args.layout.part_stride;

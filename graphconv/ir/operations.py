@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from graphconv.core.dtypes import WIDE_INTEGER_DTYPES, DType
 from graphconv.core.layouts import AnyLayout, Layout
-from graphconv.core.problems import ConvProblem, Padding
+from graphconv.core.problems import ConvProblem, Direction, Padding
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.ir.axis_maps import AxisMap, PadMode, Shift
 from graphconv.ir.expressions import IDENTITY, Expression
@@ -74,6 +74,10 @@ class Convolution(WithEpilogue):
     @property
     def operands(self) -> tuple[Value, ...]:
         return (self.first, self.second, *filter(None, [self.bias]), *self.epilogue_operands)
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.problem.direction is Direction.BACKWARD_WEIGHTS
 
 
 @dataclass(frozen=True, eq=False)

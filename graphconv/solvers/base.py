@@ -1,7 +1,7 @@
 """What the planner asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 from graphconv.core.devices import MINIMUM_COMPUTE_CAPABILITY, Device
@@ -80,6 +80,11 @@ class Variant(ABC):
     def rounds_operands(self) -> bool:
         """Whether what it multiplies is other than the operands as they are, and so may be rounded again."""
         return True
+
+    @property
+    def preparation(self) -> Hashable:
+        """Equal, and not None, for variants that may share what they make of a tensor that both read."""
+        return None
 
     @property
     def reads_gaps(self) -> bool:

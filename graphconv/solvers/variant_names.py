@@ -18,6 +18,7 @@ _TILES = ["x".join(sides) for rank in (1, 2, 3) for sides in itertools.product(_
 # A solver that is not listed here gives its names by `Solver.suffixes`.
 _FAMILIES = (
     (["winograd"], _TILES, list(Domain), ["", "pieces"], ["", "folded"]),
+    (["winograd"], _TILES, [Domain.FP16_M32], ["", "folded"], ["x", "dy"]),
     (["winograd_fused"], ["", "merged"], ["fp16", "bf16"]),
     (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
     (["implicit_gemm", "subpixel_implicit_gemm"], ["fp16", "bf16"], ["halo"]),

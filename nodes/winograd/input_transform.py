@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
@@ -28,6 +29,7 @@ from graphconv.nodes.winograd.stage import (
     WinogradStage,
     tiles_per_transposing_block,
 )
+from graphconv.numerics.winograd.tiling import Tiling
 
 # Small blocks let more tiles overlap their loads and their arithmetic.
 _BLOCK_THREADS = 128
@@ -42,12 +44,36 @@ class _End(ctypes.Structure):
         return cls(None, end.spec.strides[0], end.spec.shape[2]) if end else cls()
 
 
+class Counterpart(NamedTuple):
+    """The scales of the V whose tiles these will be multiplied with, and summed over."""
+
+    exponents: Buffer
+    least: Buffer
+    by_sample: bool  # V has other tiles, and a sample's exponents are all equal
+
+    def steps(self, tiling: Tiling) -> tuple[int, int]:
+        """So many of the own tiles share an exponent, and those lie so far apart."""
+        if not self.by_sample:
+            return 1, 1
+        return tiling.tiles // tiling.batch, self.exponents.spec.size // tiling.batch
+
+
+class _Counterpart(ctypes.Structure):
+    _fields_ = (
+        ("exponents", ctypes.c_void_p),
+        ("least", ctypes.c_void_p),
+        ("rows", ctypes.c_uint32),
+        ("stride", ctypes.c_uint32),
+    )
+
+
 class InputArguments(ctypes.Structure):
     _fields_ = (
         ("x", ctypes.c_void_p),
         ("v", ctypes.c_void_p),
         ("tile_exponents", ctypes.c_void_p),
         ("sample_peaks", ctypes.c_void_p),
+        ("counterpart", _Counterpart),
         ("prologue", FusedArguments),
         ("doublings", ctypes.c_int32 * 3),
         ("border_before", ctypes.c_int32 * 3),
@@ -70,7 +96,8 @@ class WinogradInput(WinogradStage):
     """Units are tiles. A span fills V, and `tile_exponents` in a scaled domain, from row 0.
 
     A tile's scale comes from `sample_peaks` where that is given, and else from its own values, which
-    will not do for a filter in pieces. A single row of peaks serves all samples.
+    will not do for a filter in pieces. A single row of peaks serves all samples. Each tile is
+    then scaled down by as much as its `counterpart` is scaled beyond the least, which is not recorded.
     """
 
     kind = "input_transform"
@@ -81,6 +108,7 @@ class WinogradInput(WinogradStage):
     sample_peaks: Buffer | None
     role: str = "input"  # or "gradient", where x is dy
     chunk_rows: int = 0  # a GPU's V lies in chunks of this many tiles, and zeros fill up the last
+    counterpart: Counterpart | None = None
     prologue: Prologue = field(default_factory=Prologue)
     border: Border = field(default_factory=Border)  # the tiles cover it, and x lacks it
     ends: Ends = field(default_factory=Ends)
@@ -105,7 +133,8 @@ class WinogradInput(WinogradStage):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(*self.ends.parts(self.x), self.sample_peaks, *self.prologue.fused.reads)
+        scales = self.counterpart[:2] if self.counterpart else ()
+        return present(*self.ends.parts(self.x), self.sample_peaks, *scales, *self.prologue.fused.reads)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -235,6 +264,7 @@ class WinogradInput(WinogradStage):
             "WHOLE_TILES": row_length <= block[0] * vec_size,
             "SCANNED": self.sample_peaks is not None,
             "MOST_PEAKS": MOST_PARTS,
+            "HAS_COUNTERPART": self.counterpart is not None,
             "CHUNKED": self.chunk_rows > 0,
             **FUSED_CONSTANTS,
             "HAS_PROLOGUE": self.prologue.changes_values,
@@ -244,7 +274,9 @@ class WinogradInput(WinogradStage):
             "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
+        other = self.counterpart
         arguments = InputArguments(
+            counterpart=_Counterpart(None, None, *other.steps(self.tiling)) if other else _Counterpart(),
             prologue=prologue.arguments(),
             doublings=three_axes((factor.bit_length() - 1 for factor in self.prologue.factors), 0),
             border_before=three_axes((before for before, _ in self.border.amounts), 0),
@@ -271,6 +303,8 @@ class WinogradInput(WinogradStage):
                 "v": self.v,
                 "tile_exponents": self.tile_exponents,
                 "sample_peaks": self.sample_peaks,
+                "counterpart.exponents": other.exponents if other else None,
+                "counterpart.least": other.least if other else None,
                 **prologue.pointers("prologue"),
             },
             blocks=blocks * self.pieces,

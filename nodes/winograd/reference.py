@@ -115,6 +115,10 @@ def input_transform(node: WinogradInput, memory: Memory, span: Span) -> None:
     else:
         peaks = load(memory, node.sample_peaks).max(axis=1)
         peaks = peaks[_Windows.of(node.tiling, span).coordinates[0][:, 0] * (len(peaks) > 1)]
+    if (other := node.counterpart) is not None:
+        rows, stride = other.steps(node.tiling)
+        theirs = memory[other.exponents][np.arange(node.extent)[span.units] // rows * stride]
+        tiles = np.ldexp(tiles, (memory[other.least][0] - theirs).reshape(-1, 1, 1, 1))
     _store_v(node, memory, tiles, peaks)
 
 

@@ -86,6 +86,7 @@ GRAPHS = {
     "skcuda": convolution("winograd_2x2_fp32", "float32", NHWC),
     "many channels": convolution("winograd_2x2_fp16_m16", "bfloat16", NHWC, shape=(1, 8192, 4, 4)),
     "winograd gradients": gradients("winograd_2x2_split", "float32", NHWC),
+    "shared transform": gradients(["winograd_2x2_fp16_m16", "winograd_2x2_fp16_m32_dy"], "bfloat16", NHWC),
     "implicit gemm": convolution("implicit_gemm", "bfloat16", NHWC, tail="silu"),
     "implicit gemm gradients": gradients("implicit_gemm_split", "float32", NCHW, stride=2),
     "wide gradients": gradients("implicit_gemm", "float16", NHWC, channels=256),

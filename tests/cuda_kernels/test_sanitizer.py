@@ -22,6 +22,7 @@ from tests.planning.probing.simulated import watched_steps
 CASES = [
     ("winograd_4x4_split", "float32", 76, 1, 1),
     ("winograd_2x3_fp16", "bfloat16", 266, 2, 1),
+    (["winograd_1x4_fp16_m16", "winograd_1x4_fp16_m32_folded_dy"], "bfloat16", 64, 1, 1),
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm_bf16_mma", "bfloat16", 136, 1, 1),
     ("implicit_gemm", "bfloat16", 320, 1, 1),

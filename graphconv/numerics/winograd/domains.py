@@ -8,6 +8,7 @@ Scales are powers of two, stored as exponents, so scaling rounds nothing:
 - The GEMM multiplies by 2^-RANGE_BITS, so M fits too. The output transform undoes all three.
 
 A weight gradient sums over tiles, so there x and dy each have one scale. Its M is fp32, and takes no factor.
+Where it reads another direction's V, the tiles of its other tensor make up for V's own scales.
 
 A stored exponent e means that the data was multiplied by 2^e.
 """

@@ -100,6 +100,12 @@ class Tiling:
         )
 
     @property
+    def can_fold(self) -> bool:
+        """Whether its only pieces are the taps of a first axis that is not transformed."""
+        first = self.axes[0]
+        return first.transform.size == 1 and self.pieces == first.pieces > 1
+
+    @property
     def without_first_taps(self) -> "Tiling":
         """Each plane of x once, for a GEMM that itself sums over the taps of the first axis."""
         planes = self.axes[0].input_size

@@ -14,6 +14,7 @@ from graphconv.planning.options import PlanOptions
 from graphconv.planning.schedule import Schedule
 from graphconv.planning.selection.choice import Choice, Request, choose, shrink_constants
 from graphconv.planning.selection.neighbourhood import find_neighbourhoods
+from graphconv.planning.selection.partners import with_partners
 
 
 def fastest_schedule(
@@ -26,6 +27,8 @@ def fastest_schedule(
 ) -> Schedule:
     """The fastest within `constant_limit` whose convolutions try to keep their budgets of workspace."""
     choices = _choose_variants(program, device, options, budgets or {})
+    if program.fuses_nodes and options.constant_limit is None:
+        choices = with_partners(choices)
     schedule = assemble(program, device, choices, uses_outputs=uses_outputs)
     if options.constant_limit is None:
         return schedule

@@ -56,7 +56,14 @@ def lower(program: Program, methods: Mapping[Operation, Method], device: Device)
         setup += once
         steps += on_each_run
     outputs = {name: buffers[value] for name, value in program.outputs.items()}
-    flow = Dataflow(steps, outputs.values(), names, device)
+    # The probes of a weight gradient read its sources as they are, so no transform may take their place.
+    probed = (
+        buffers[source]
+        for conv, method in methods.items()
+        if isinstance(conv, Convolution) and conv.is_weight_gradient and method.variant.preparation
+        for source in (conv.first, conv.second)
+    )
+    flow = Dataflow(steps, [*outputs.values(), *probed], names, device)
     if program.fuses_nodes:
         fuse_nodes(flow)
     return Lowered(

@@ -153,6 +153,7 @@ class Choice:
     estimate: Estimate
     is_loaded: bool = False  # a saved plan says so, whatever the cost model now thinks
     is_carried: bool = False  # over from a nearby shape, with no search
+    partner: str | None = None  # the convolution that it was chosen together with, to share a transform
 
     @property
     def variant(self) -> str:

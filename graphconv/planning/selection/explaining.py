@@ -82,6 +82,8 @@ def _why_it_won(choice: Choice) -> str:
         notes = ["as saved" if tuned is None else "as tuned and saved"]
     elif choice.is_carried:
         notes = ["carried over from a nearby shape"]
+    elif choice.partner:
+        notes = [f"the fastest together with {choice.partner}, with which it shares a transform"]
     elif tuned is None:
         notes = ["the fastest that fits"]
     elif tuned.is_from_store:
@@ -129,6 +131,8 @@ def _why_it_lost(choice: Choice, option: Estimate) -> str:
         return "the saved choice comes first"
     if choice.is_carried and option.seconds < choice.estimate.seconds:
         return "the choice for a nearby shape comes first"
+    if choice.partner and option.seconds < choice.estimate.seconds:
+        return f"faster alone, but not together with {choice.partner}"
     if choice.tuned is not None:
         return "the stored choice comes first" if choice.tuned.is_from_store else "not timed"
     if option.seconds < choice.estimate.seconds:

@@ -65,7 +65,7 @@ def find_neighbourhoods(program: Program) -> dict[Operation, Neighbourhood]:
 
     def neighbourhood(conv: Convolution) -> Neighbourhood:
         after = [reader for reader in readers[conv.result] if not isinstance(reader, View)][:_MOST_READERS]
-        needed = {reader.result for reader in after}
+        needed = {reader.result for reader in after} | ({conv.first} if conv.is_weight_gradient else set())
         for value, near in ((conv.first, [conv]), (conv.result, after)):
             if value in outputs or readers[value] != near:
                 needed.add(value)

@@ -23,6 +23,7 @@ _KIND_COLOURS = {
     "filter_transform": "#b79cf0",
     "elementwise": "#ec5fb4",
     "range_scan": "#a39a12",
+    "least_exponent": "#c0b860",
     "pack_repair": "#a6f0c0",
     **dict.fromkeys(("transpose", "tile_copy"), "#3f6b2a"),
     "pointer_table": "#f3d2a2",

@@ -1,5 +1,6 @@
 """At stride 1, a data gradient is a forward convolution of dy with mirrored filters."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from graphconv.core.devices import Device
@@ -35,6 +36,10 @@ def in_direction_of(problem: ConvProblem, device: Device, variant: Variant) -> V
 @dataclass(frozen=True)
 class DataGradient(Retold):
     device: Device
+
+    @property
+    def preparation(self) -> Hashable:
+        return self.inner.preparation
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         if conv.result.spec.size == 0:

@@ -3,13 +3,14 @@
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Node, Step
+from graphconv.nodes.winograd.input_transform import WinogradInput
 from graphconv.nodes.winograd.range_scan import parts_per_sample
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.operands.rearranging import with_dense_samples
 from graphconv.solvers.winograd.gemm_engines import GemmEngine
-from graphconv.solvers.winograd.stages import WinogradNodes, build_nodes
+from graphconv.solvers.winograd.stages import WinogradNodes, build_nodes, input_nodes
 
 # cuBLAS's tensor-core kernels want rows of whole 16-byte units.
 CHANNEL_MULTIPLE = 8
@@ -36,22 +37,48 @@ def gpu_nodes(
     halves_once: bool = False,
     folds: bool = False,
 ) -> tuple[list[Step], WinogradNodes]:
-    """The steps that come before the three stages, and all the nodes."""
-    slices = ceil_div(tiling.tiles, max(in_flight, _SMALLEST_SLICE))
-    # A tile finds its own scale only if one block sees all of it.
-    scans = domain.is_scaled and (tiling.pieces > 1 or not conv.problem.x.channels_last)
-    conv, steps = with_dense_samples(conv, device) if scans else (conv, [])
-    nodes = build_nodes(
+    """The steps that come before the three stages, and the nodes."""
+    rows = ceil_div(tiling.tiles, ceil_div(tiling.tiles, max(in_flight, _SMALLEST_SLICE)))
+    steps, transform = input_stage(
         conv,
         tiling,
         domain,
-        rows=ceil_div(tiling.tiles, slices),
+        device,
+        rows,
+        channel_multiple=channel_multiple,
+        halves_once=halves_once,
+        folds=folds,
+    )
+    nodes = build_nodes(conv, tiling, domain, transform, channel_multiple=channel_multiple, folds=folds)
+    return [Step.whole(nodes.filter), *steps], nodes
+
+
+def input_stage(
+    conv: ConvBuffers,
+    tiling: Tiling,
+    domain: Domain,
+    device: Device,
+    rows: int,
+    *,
+    channel_multiple: int = CHANNEL_MULTIPLE,
+    halves_once: bool = False,
+    folds: bool = False,
+) -> tuple[list[Step], WinogradInput]:
+    """The input's transform, after the steps that find its scales."""
+    # A tile finds its own scale only if one block sees all of it.
+    scans = domain.is_scaled and (tiling.pieces > 1 or not conv.problem.x.channels_last)
+    conv, steps = with_dense_samples(conv, device) if scans else (conv, [])
+    scan, transform = input_nodes(
+        conv,
+        tiling,
+        domain,
+        rows=rows,
         channel_multiple=channel_multiple,
         scan_parts=parts_per_sample(conv.problem.x, device.processors) if scans else 0,
         halves_once=halves_once,
         folds=folds,
     )
-    return steps + [Step.whole(node) for node in (nodes.filter, nodes.scan) if node is not None], nodes
+    return [*steps, Step.whole(scan)] if scan else steps, transform
 
 
 def stage_steps(nodes: WinogradNodes, gemm: tuple[Node, ...]) -> list[Step]:

@@ -1,6 +1,6 @@
 """Staged Winograd around our own GEMM, which reads split halves once each, and can fold an axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphconv.core.devices import Device
@@ -65,6 +65,10 @@ class HopperStaged(TiledVariant[GemmTile]):
         return with_spread(error, problem)
 
     @property
+    def preparation(self) -> Hashable:
+        return self.tiling
+
+    @property
     def reads_gaps(self) -> bool:
         return True
 
@@ -104,6 +108,6 @@ def hopper_variants(
     rows = max(tiling.tiles, tiling.without_first_taps.tiles, variant.shape.columns)
     if variant.shape.gemms * rows > INDEX_LIMIT:
         return
-    first = tiling.axes[0]
-    can_fold = first.transform.size == 1 and tiling.pieces == first.pieces > 1
-    yield replace(variant, folds=can_fold and Fold(tiling.batch, first).gather.suits_copy_engine)
+    yield replace(
+        variant, folds=tiling.can_fold and Fold(tiling.batch, tiling.axes[0]).gather.suits_copy_engine
+    )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphconv.core.devices import Device
@@ -18,33 +18,11 @@ from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_dev
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.winograd import cpu, gpu, hopper, weights
 from graphconv.solvers.winograd.gemm_engines import GemmEngine, engines_for
+from graphconv.solvers.winograd.shared_weights import SharedWeightGradient, can_share, windowed_problem
+from graphconv.solvers.winograd.variant import WinogradVariant
 
 # Kernels number tiles, the elements along an axis and those of a filter with 32-bit integers.
 _INDEX_LIMIT = 2**30
-
-
-@dataclass(frozen=True)
-class WinogradVariant(Variant):
-    problem: ConvProblem
-    device: Device
-    tiling: Tiling
-    domain: Domain
-    gemm: GemmEngine
-
-    @property
-    def engine(self) -> Engine:
-        return self.gemm.engine
-
-    @property
-    def settings(self) -> Mapping[str, int]:
-        return self.gemm.settings
-
-    def alternatives(self) -> Iterator[Variant]:
-        return (replace(self, gemm=gemm) for gemm in self.gemm.alternatives())
-
-    @property
-    def name(self) -> str:
-        return self.tiling.variant_name(self.domain)
 
 
 @dataclass(frozen=True)
@@ -68,6 +46,10 @@ class Forward(WinogradVariant):
             self.tiling, self.domain, problem.group_in_channels, problem.y.dtype, self.device
         )
         return with_spread(error, problem)
+
+    @property
+    def preparation(self) -> Hashable:
+        return self.tiling
 
     @property
     def reads_gaps(self) -> bool:
@@ -132,6 +114,11 @@ class StagedWinograd(Solver):
             if not of_weights:
                 found += hopper.hopper_variants(tiled, device, tiling, domain)
             yield from (in_direction_of(problem, device, variant) for variant in found)
+        if of_weights and device.is_gpu:
+            library = GemmEngine(Engine.CUBLASLT)
+            for windows in ("x", "dy"):
+                for tiling in filter(can_share, _tilings(windowed_problem(problem, windows))):
+                    yield SharedWeightGradient(problem, device, tiling, Domain.FP16_M32, library, windows)
 
 
 def _tilings(problem: ConvProblem) -> list[Tiling]:

@@ -1,10 +1,11 @@
 """The buffers and nodes of a staged Winograd convolution, wired together for a GPU."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from graphconv.core.dtypes import DType
 from graphconv.core.sizes import round_up
-from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.gemm.batched_gemm import BatchedGemm
 from graphconv.nodes.winograd.filter_transform import WinogradFilter
@@ -18,77 +19,85 @@ from graphconv.solvers.base import ConvBuffers
 
 @dataclass(frozen=True)
 class WinogradNodes:
-    scan: RangeScan | None
     filter: WinogradFilter
     input: WinogradInput
     gemm: BatchedGemm
     output: WinogradOutput
 
 
-def build_nodes(
+def input_nodes(
     conv: ConvBuffers,
     tiling: Tiling,
     domain: Domain,
     *,
     rows: int,
-    copies: int = 1,
-    channel_multiple: int = 1,
+    channel_multiple: int,
     scan_parts: int = 0,
-    tile_order: Shape | None = None,
-    filter_order: Shape | None = None,
     halves_once: bool = False,
     folds: bool = False,
-) -> WinogradNodes:
-    """V and M hold `rows` tiles, `copies` times over. With `scan_parts`, scales are per sample.
+) -> tuple[RangeScan | None, WinogradInput]:
+    """V holds `rows` tiles. With `scan_parts`, scales are per sample.
 
-    `tile_order` is the memory order of V's and M's axes, and `filter_order` that of U's. If the GEMM
-    `folds` the first axis into its sum, V holds all of x's planes, each once.
+    If the GEMM `folds` the first axis into its sum, V holds all of x's planes, each once. Equal Vs come from
+    equal nodes, whatever the GEMM makes of them, so that convolutions can share one.
     """
     problem, name = conv.problem, conv.operation
-    stack = (tiling.positions, problem.groups)
-    piece_depth = (domain.halves if halves_once else domain.parts) * round_up(
-        problem.group_in_channels, channel_multiple
-    )
-    depth, columns = tiling.pieces * piece_depth, round_up(problem.group_out_channels, channel_multiple)
-    x_tiling = tiling.without_first_taps if folds else tiling
-    v_rows = x_tiling.tiles if folds else rows
-
-    v_shape = (*stack, v_rows, x_tiling.pieces * piece_depth)
-    v = conv.new_buffer("V", TensorSpec.dense(v_shape, domain.operand_dtype, tile_order), copies)
-    u = conv.new_buffer("U", TensorSpec.dense((*stack, columns, depth), domain.operand_dtype, filter_order))
-    m = conv.new_buffer(
-        "M", TensorSpec.dense((*stack, rows, columns), domain.product_dtype, tile_order), copies
-    )
-    tile_exponents = channel_exponents = peaks = None
+    if folds:
+        tiling = tiling.without_first_taps
+        rows = tiling.tiles
+    parts = domain.halves if halves_once else domain.parts
+    depth = tiling.pieces * parts * round_up(problem.group_in_channels, channel_multiple)
+    shape = (tiling.positions, problem.groups, rows, depth)
+    v = conv.new_buffer("V", TensorSpec.dense(shape, domain.operand_dtype))
+    tile_exponents = peaks = None
     if domain.is_scaled:
-        tile_exponents = conv.new_buffer("V_scales", TensorSpec.dense((v_rows,), DType.INT32), copies)
-        channel_exponents = conv.new_buffer(
-            "U_scales", TensorSpec.dense((problem.groups * columns,), DType.INT32)
-        )
+        tile_exponents = conv.new_buffer("V_scales", TensorSpec.dense((rows,), DType.INT32))
         if scan_parts:
             peaks = conv.new_buffer("peaks", TensorSpec.dense((tiling.batch, scan_parts), DType.FLOAT32))
+    return None if peaks is None else RangeScan(operation=name, x=conv.x, peaks=peaks), WinogradInput(
+        operation=name,
+        tiling=tiling,
+        domain=Domain.FP16_M32 if domain is Domain.FP16_M16 else domain,
+        halves_once=halves_once and domain is Domain.SPLIT,
+        x=conv.x,
+        v=v,
+        tile_exponents=tile_exponents,
+        sample_peaks=peaks,
+    )
+
+
+def build_nodes(
+    conv: ConvBuffers,
+    tiling: Tiling,
+    domain: Domain,
+    transform: WinogradInput,
+    *,
+    channel_multiple: int,
+    folds: bool = False,
+) -> WinogradNodes:
+    """Around the input's `transform`."""
+    problem, name, v = conv.problem, conv.operation, transform.v
+    positions, groups, v_rows, v_depth = v.spec.shape
+    rows, depth = (tiling.tiles, tiling.pieces * v_depth) if folds else (v_rows, v_depth)
+    columns = round_up(problem.group_out_channels, channel_multiple)
+    u = conv.new_buffer("U", TensorSpec.dense((positions, groups, columns, depth), domain.operand_dtype))
+    m = conv.new_buffer("M", TensorSpec.dense((positions, groups, rows, columns), domain.product_dtype))
+    channel_exponents = None
+    if domain.is_scaled:
+        channel_exponents = conv.new_buffer("U_scales", TensorSpec.dense((groups * columns,), DType.INT32))
 
     return WinogradNodes(
-        scan=None if peaks is None else RangeScan(operation=name, x=conv.x, peaks=peaks),
         filter=WinogradFilter(
             operation=name,
             tiling=tiling,
             domain=domain,
-            halves_once=halves_once,
-            w=_first_taps_reversed(conv.w) if folds else conv.w,
+            halves_once=transform.halves_once,
+            # Pieces count from the filter's end, and a fold's taps from its start.
+            w=reversed_taps(conv.w, [0]) if folds else conv.w,
             u=u,
             channel_exponents=channel_exponents,
         ),
-        input=WinogradInput(
-            operation=name,
-            tiling=x_tiling,
-            domain=domain,
-            halves_once=halves_once,
-            x=conv.x,
-            v=v,
-            tile_exponents=tile_exponents,
-            sample_peaks=peaks,
-        ),
+        input=transform,
         gemm=BatchedGemm(operation=name, v=v, u=u, m=m, rows=tiling.tiles, factor=domain.gemm_factor),
         output=WinogradOutput(
             operation=name,
@@ -96,14 +105,17 @@ def build_nodes(
             domain=domain,
             m=m,
             y=conv.y,
-            tile_exponents=tile_exponents,
+            tile_exponents=transform.tile_exponents,
             exponents_per_sample=v_rows // tiling.batch if folds else 0,
             channel_exponents=channel_exponents,
         ),
     )
 
 
-def _first_taps_reversed(w: Buffer) -> Buffer:
-    """Pieces count from the filter's end, and a fold's taps from its start."""
-    outer, channel, first, *rest = w.spec.strides
-    return w.view(w.spec.shape, (outer, channel, -first, *rest), first=(w.spec.shape[2] - 1) * first)
+def reversed_taps(w: Buffer, axes: Iterable[int]) -> Buffer:
+    """Along those of the spatial axes."""
+    strides, first = list(w.spec.strides), 0
+    for axis in axes:
+        first += (w.spec.shape[2 + axis] - 1) * strides[2 + axis]
+        strides[2 + axis] *= -1
+    return w.view(w.spec.shape, strides, first)

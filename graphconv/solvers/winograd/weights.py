@@ -64,12 +64,10 @@ def _gpu_steps(
         shape = (tiling.positions, groups, chunks * domain.parts * chunk_rows, columns)
         node = _transform(conv, tiling, domain, name, role, TensorSpec.dense(shape, domain.operand_dtype))
         if domain.is_scaled:
-            whole = tensor.view((1, tensor.spec.size), (tensor.spec.size, 1))
-            parts = parts_per_sample(whole.spec, device.processors)
-            peaks = conv.new_buffer(f"{name}_peaks", TensorSpec.dense((1, parts), DType.FLOAT32))
+            scan = whole_scan(conv, name, node.label, tensor, device)
             scales = conv.new_buffer(f"{name}_scales", TensorSpec.dense((chunks * chunk_rows,), DType.INT32))
-            nodes.append(RangeScan(operation=conv.operation, label=node.label, x=whole, peaks=peaks))
-            node = replace(node, sample_peaks=peaks, tile_exponents=scales)
+            nodes.append(scan)
+            node = replace(node, sample_peaks=scan.peaks, tile_exponents=scales)
         node = replace(node, chunk_rows=chunk_rows)
         nodes.append(node)
         return node
@@ -93,6 +91,14 @@ def _gpu_steps(
         gradient_exponents=of_dy.tile_exponents,
     )
     return [*map(Step.whole, nodes), Step(engine.nodes(conv, gemm), gemm.extent), Step.whole(output)]
+
+
+def whole_scan(conv: ConvBuffers, name: str, label: str, tensor: Buffer, device: Device) -> RangeScan:
+    """For one scale over all samples."""
+    whole = tensor.view((1, tensor.spec.size), (tensor.spec.size, 1))
+    parts = parts_per_sample(whole.spec, device.processors)
+    peaks = conv.new_buffer(f"{name}_peaks", TensorSpec.dense((1, parts), DType.FLOAT32))
+    return RangeScan(operation=conv.operation, label=label, x=whole, peaks=peaks)
 
 
 def _transform(

@@ -41,7 +41,9 @@ def guard_of_gradients(target):  # noqa: F811
     )
     graph.output("dx", graph.conv_backward_data(dy, w, SHAPE, padding=1, name="data"))
     graph.output("dw", graph.conv_backward_weights(x, dy, FILTERS, padding=1, name="weights"))
-    return Guard(gcv.plan(graph, device=target, algorithm=["winograd_4x4_fp16_m16", "winograd_4x4_fp16_m32"]))
+    return Guard(
+        gcv.plan(graph, device=target, algorithm=["winograd_4x4_fp16_m16", "winograd_4x4_fp16_m32_dy"])
+    )
 
 
 def error_of_a_call(guard, feed):

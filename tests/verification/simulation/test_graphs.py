@@ -162,6 +162,11 @@ def first_layer():
 # A graph, its plan's options, and its tolerance. A new kernel needs a row here whose plan launches it.
 EVERY_KERNEL = {
     "staged": (training_step("winograd_2x2_split", False), {}, 1e-5),
+    "shared": (
+        training_step("winograd_2x2_fp16_m32", True, for_weights="winograd_2x2_fp16_m32_dy"),
+        {},
+        2e-3,
+    ),
     "scikit-cuda": (training_step("winograd_2x2_fp32", True), {"gemm": "skcuda"}, 1e-5),
     "small image": (fusion.network("small image", "float32"), {}, 3e-5),
     "mma": (training_step("implicit_gemm_split_mma", True), {}, 1e-5),

@@ -82,7 +82,8 @@ def test_tiles_in_slices(channels_last):
 def test_a_weight_gradient_in_chunks():
     layer = Layer("long 1-D", "backward_weights", "float32", channels_last=True)
     small = [variant for variant in layer.variants if variant.name.startswith("winograd_2_")]
-    assert all(schedule.nodes[-1].chunks > 1 for schedule in assert_keep_their_errors(layer, small))
+    padded = [variant for variant in small if not variant.preparation]  # the others' must divide the tiles
+    assert all(schedule.nodes[-1].chunks > 1 for schedule in assert_keep_their_errors(layer, padded))
 
 
 @pytest.mark.parametrize(
