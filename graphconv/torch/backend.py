@@ -26,8 +26,9 @@ from graphconv.torch.compiling.traced import BUFFER, NAME, PARAMETER, ROLE, aten
 from graphconv.torch.compiling.training.batched import UnlessBatched
 from graphconv.torch.compiling.training.biases import spare_idle_biases
 from graphconv.torch.compiling.training.calls import CALLS
+from graphconv.torch.compiling.training.replays import AsInEagerMode
 from graphconv.torch.compiling.training.saving import split_joint_graph
-from graphconv.torch.compiling.training.second_order import WithSecondOrder
+from graphconv.torch.compiling.training.unread import Dependence
 from graphconv.torch.compiling.training.upsampling import fold_upsampling
 from graphconv.torch.compiling.vocabulary import decompositions
 from graphconv.torch.compiling.whole_calls import keep_calls_whole
@@ -90,6 +91,7 @@ def _compile(
     dynamos = module.graph.find_nodes(op="placeholder")
     keeps_writes = is_training or rebinds_a_tensor(module.graph)
     forwards: list[tuple[fx.Graph, list[int]]] = []
+    backwards: list[Dependence] = []
 
     def compile_aten(traced: fx.GraphModule, _: Sequence[Any], *, part: str) -> Callable[..., Any]:
         graph, trains = traced.graph, part != "inference"
@@ -103,6 +105,8 @@ def _compile(
             _donate_no_buffers()
             needed = (_dynamos_index(node) for node in read_and_written_arguments(graph, writes))
             forwards.append((graph, [index for index in needed if index is not None]))
+        elif part == "backward":
+            backwards.append(Dependence.of(graph))
         pipeline = Pipeline(
             traced, partition(graph, options, trains=trains), options, cache_weights and not trains,
             Leftovers(inductors_settings), frees_arguments=part == "backward",
@@ -132,7 +136,7 @@ def _compile(
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     for forward, overwritten in forwards:
-        compiled = WithSecondOrder(compiled, module, forward, overwritten)
+        compiled = AsInEagerMode(compiled, module, forward, overwritten, backwards)
     return _beneath_subclasses(compiled, example_inputs)
 
 

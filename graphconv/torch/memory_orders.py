@@ -77,6 +77,11 @@ def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def dense_in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """`order` has the axes from the slowest to the fastest. Unlike `laid_out`, Inductor can fuse it."""
+    return tensor.permute(*order).contiguous().permute([*map(list(order).index, range(len(order)))])
+
+
 def _row_is_channels_last(tensor: Tensor) -> bool:
     (count, channels, length), (outer, inner, step) = tensor.shape, tensor.stride()
     return suggests_channels_last((count, channels, 1, length), (outer, inner, length * step, step))

@@ -47,8 +47,7 @@ def assert_within_twice_eagers_error(model, x, *others, dtype=torch.bfloat16, dr
         exact = state_after_backward(wide, x.double(), *(each.double() for each in others))
         eager = state_after_backward(twin, x, *others, dtype=dtype)
         found = state_after_backward(model, x, *others, call=fast, dtype=dtype)
-        # A compiled graph gives zeros to the parameters of a result that the loss does not read.
-        assert not any(found[name].any() for name in found.keys() - exact.keys())
+        assert found.keys() == exact.keys()
         for squares, state in ((ours, found), (theirs, eager)):
             squares.update({name: (state[name] - exact[name]).square().sum().item() for name in exact})
     misses = {

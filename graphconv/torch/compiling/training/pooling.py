@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from graphconv.core.sizes import ceil_div
 from graphconv.torch.compiling.traced import aten, example_of, is_fixed, operator_name
 from graphconv.torch.compiling.whole_calls import whole_operator
+from graphconv.torch.memory_orders import dense_in_order
 
 _GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
 # Of the windows that cover one element. Each is a term of the sum.
@@ -54,7 +55,7 @@ def max_pool_gradient(
             own = own * kernel[axis] + tap.view(-1, *[1] * (len(size) - 1 - axis))
         terms.append(torch.where(spread(taps, back) == own, spread(gradient, back).float(), 0))
     total = functools.reduce(torch.add, terms).to(gradient.dtype)
-    return total.permute(*order).contiguous().permute([*map(list(order).index, range(len(order)))])
+    return dense_in_order(total, order)
 
 
 def compare_taps(graph: fx.Graph) -> None:

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from graphconv.core.problems import axis_entries
 from graphconv.torch.compiling import whole_calls
+from graphconv.torch.memory_orders import dense_in_order
 from graphconv.torch.options import FLOAT_TYPES
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -77,29 +79,25 @@ def _whole_factors(
     is_nearest = given.get("mode", "nearest") in ("nearest", "nearest-exact")
     if not is_nearest or input.dtype not in FLOAT_TYPES or not input.numel():
         return None
-    factors = given.get("scale_factor")
+    factors: Any = given.get("scale_factor")
     if factors is None:
         factors = [new / old for new, old in zip(result.shape[2:], input.shape[2:], strict=True)]
-    factors = _per_axis(factors, input.ndim - 2)
+    factors = axis_entries(factors, input.ndim - 2, "scale_factor")
     is_whole = all(isinstance(factor, int | float) and factor % 1 == 0 for factor in factors)
     return list(map(int, factors)) if is_whole else None
 
 
 def _cropping(taps: Sequence[Any], given: Mapping[str, Any]) -> tuple[int, ...] | None:
     """The transposed convolution's padding, for a plain convolution with this geometry."""
+    padding: list[Any]
     padding, stride, dilation = (
-        _per_axis(given[key], len(taps)) for key in ("padding", "stride", "dilation")
+        axis_entries(given[key], len(taps), key) for key in ("padding", "stride", "dilation")
     )
     is_plain = {*stride, *dilation, given["groups"]} == {1}
     if not is_plain or not all(isinstance(each, int) for each in (*taps, *padding)):
         return None
     cropping = tuple(size - 1 - amount for size, amount in zip(taps, padding, strict=True))
     return cropping if min(cropping) >= 0 else None
-
-
-def _per_axis(entries: Any, rank: int) -> list[Any]:
-    listed = list(entries) if isinstance(entries, tuple | list) else [entries]
-    return listed * rank if len(listed) == 1 else listed
 
 
 @functools.cache
@@ -115,6 +113,6 @@ def _transposed(
             shifted = (F.pad(taps, [0, 0] * later + [at, factor - 1 - at]) for at in range(factor))
             taps = functools.reduce(torch.add, shifted)
         result: Tensor = convolve(input, taps.transpose(0, 1).to(weight.dtype), bias, factors, cropping)
-        return result.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+        return dense_in_order(result, order)
 
     return upsampled_convolution

@@ -1,8 +1,8 @@
-"""Gradients of gradients, as for a gradient penalty, which PyTorch's compiled backward pass refuses.
+"""What eager mode's autograd graph allows and a compiled backward pass does not, by making the call again.
 
-Nothing shows in the forward pass that they will be wanted. So each call leaves a hook on its node of the
-autograd graph. Under `create_graph=True` the hook runs the call again in eager PyTorch, and gives that one's
-gradients.
+Nothing shows in the forward pass that gradients of gradients will be wanted, as for a gradient penalty. So
+each call leaves a hook on its node of the autograd graph. Under `create_graph=True` the hook runs the call
+again in eager PyTorch, and gives that one's gradients. See also `links` and `unread`.
 """
 
 import contextlib
@@ -16,18 +16,22 @@ from torch.autograd.graph import get_gradient_edge
 
 from graphconv.core.errors import InvalidValueError
 from graphconv.torch.compiling.traced import device_of, is_random
+from graphconv.torch.compiling.training.links import linked, related_results
+from graphconv.torch.compiling.training.unread import Dependence, Gradients
 from graphconv.torch.compiling.whole_calls import as_written
 from graphconv.torch.options import DEVICE_TYPES
 
-Gradients = tuple[Tensor | None, ...]
 
-
-class WithSecondOrder:
+class AsInEagerMode:
     def __init__(
         self, compiled: Callable[..., Any], module: fx.GraphModule, forward: fx.Graph,
-        overwritten: Collection[int],
+        overwritten: Collection[int], backwards: Sequence[Dependence],
     ) -> None:  # fmt: skip
-        """`module` is Dynamo's graph. The call writes over the arguments `overwritten`, and needs them."""
+        """`module` is Dynamo's graph. The call writes over the arguments `overwritten`, and needs them.
+
+        `backwards` gets its entry when the backward graph is compiled.
+        """
+        self.backwards, self._related = backwards, related_results(module.graph)
         self._compiled, self.module, self.overwritten = compiled, module, overwritten
         self.autocasts = [
             (kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
@@ -45,7 +49,7 @@ class WithSecondOrder:
         replay, first_number = _Replay(self, arguments), torch._C._autograd._get_sequence_nr()
         results = self._compiled(*arguments)
         replay.attach([*results, *(arguments[index] for index in self.overwritten)], first_number)
-        return results
+        return linked(results, self._related, replay.results) if self._related else results
 
 
 class _Keep(torch.autograd.Function):
@@ -68,9 +72,11 @@ class _Place:
 class _Replay:
     """One call, with what it takes to make it again."""
 
-    def __init__(self, call: WithSecondOrder, arguments: Sequence[Any]) -> None:
+    def __init__(self, call: AsInEagerMode, arguments: Sequence[Any]) -> None:
         self._call, self._arguments = call, list(arguments)
         self._places: dict[int, _Place] = {}
+        # By the number of its backward pass, as a later pass may free it.
+        self._again: dict[int, tuple[dict[tuple[Any, int], Tensor], list[Any]]] = {}
         self._edges = {at: _edge(arguments[at]) for at in call.overwritten if arguments[at].requires_grad}
         for index in call.overwritten:
             self._arguments[index] = arguments[index].clone()
@@ -107,8 +113,14 @@ class _Replay:
         if torch.is_grad_enabled():
             return self._differentiable(found, incoming)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self._arguments, self._kept = [], None
+            self._arguments, self._kept, self._again = [], None, {}
+        own = [incoming[number] for number in sorted(self._places)]
+        if self._call.backwards and any(gradient is None for gradient in own):
+            return self._call.backwards[0].without_unread(found, own)
         return None
+
+    def results(self) -> list[Any]:
+        return self._made_again()[1]
 
     def _differentiable(self, found: Gradients, incoming: Gradients) -> Gradients:
         wanted = {number: gradient for number, gradient in enumerate(incoming) if gradient is not None}
@@ -117,17 +129,7 @@ class _Replay:
                 "torch.compile: create_graph=True cannot follow a write to arguments that share memory: "
                 "leave this part of the model uncompiled"
             )
-        arguments = list(self._arguments)
-        if self._kept is not None:
-            for index, tensor in zip(self._call.activations, self._kept.grad_fn.saved_tensors, strict=True):
-                arguments[index] = tensor
-        # Each gets a view of its own, as one argument may have been made from another.
-        sources: dict[tuple[Any, int], Tensor] = {}
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, Tensor) and argument.requires_grad:
-                edge = self._edges.get(index) or _edge(argument)
-                arguments[index] = sources.setdefault(edge, argument.view_as(argument))
-        results = self._run_again(arguments)
+        sources, results = self._made_again()
         places = [self._places[number] for number in wanted]
         outputs = [results[each.index]._base if each.is_base else results[each.index] for each in places]
         gradients = torch.autograd.grad(
@@ -138,6 +140,24 @@ class _Replay:
         return tuple(
             None if old is None else by_edge.pop(edge, None) for old, edge in zip(found, edges, strict=True)
         )
+
+    @torch.enable_grad()
+    def _made_again(self) -> tuple[dict[tuple[Any, int], Tensor], list[Any]]:
+        """What stands for the arguments that need gradients, by their edges, and the results."""
+        if (task := torch._C._current_graph_task_id()) in self._again:
+            return self._again[task]
+        arguments = list(self._arguments)
+        if self._kept is not None:
+            for index, tensor in zip(self._call.activations, self._kept.grad_fn.saved_tensors, strict=True):
+                arguments[index] = tensor
+        # Each gets a view of its own, as one argument may have been made from another.
+        sources: dict[tuple[Any, int], Tensor] = {}
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                edge = self._edges.get(index) or _edge(argument)
+                arguments[index] = sources.setdefault(edge, argument.view_as(argument))
+        self._again = {task: (sources, self._run_again(arguments))}
+        return self._again[task]
 
     def _run_again(self, arguments: Sequence[Any]) -> list[Any]:
         """On copies of what it may write, such as a batch norm's statistics."""
@@ -156,7 +176,6 @@ class _Replay:
                 generator = _generator(device)
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(state)
-            stack.enter_context(torch.enable_grad())
             stack.enter_context(as_written())
             return [*call.module(*given), *(given[index] for index in call.overwritten)]
 
