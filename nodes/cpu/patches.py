@@ -11,7 +11,7 @@ from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Buffer, Node, Step, present
 from graphconv.nodes.cost import busy_threads, overlapped, thread_bandwidth, waking_seconds
 from graphconv.nodes.cpu import cost
-from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES
+from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, WIDEST_PANEL
 from graphconv.nodes.cpu.patching import Patching, Tile
 from graphconv.nodes.cpu.prologues import extended_prologue, prologue_seconds
 from graphconv.nodes.fusion import FusedExpression, Prologue, extended_epilogue
@@ -117,6 +117,9 @@ def patching_seconds(patching: Patching, workers: int, device: Device) -> float:
     # Filters come from memory, as a network's other layers have passed through the caches since.
     streaming = cost.fetch_seconds(busy, tensors, tensors) + problem.w.nbytes / thread_bandwidth(busy)
     working = overlapped(rounds * _unit_seconds(patching, busy), streaming / workers)
+    if patching.method.packs:  # nothing has fetched a thread's first filters ahead
+        staged = patching.method.staged_terms * WIDEST_PANEL * FLOAT_BYTES
+        working += min(staged or math.inf, problem.w.nbytes / patching.blocks) / thread_bandwidth(busy)
     return working + waking_seconds(workers, device)
 
 
@@ -140,9 +143,10 @@ def _unit_seconds(patching: Patching, device: Device) -> float:
     )
     if method.sums_points or method.packs:
         seconds *= ceil_div(patching.patches, patching.parts)
-    if method.packs:
+    if method.staged_terms:
+        seconds += method.problem.w.size * device.cpu_costs.values.transposing_seconds / patching.blocks
+    elif method.packs:
         seconds += method.block_form.moving_seconds(device) / patching.blocks
-        seconds += method.problem.w.nbytes / patching.blocks / thread_bandwidth(device) / patching.blocks
     return seconds
 
 
@@ -163,6 +167,8 @@ def _product_seconds(patching: Patching, points: float, columns: int, device: De
         rows, taps, depth = depth * method.taps, points / width, width
     elif method.dots:
         matrices, depth, columns, lanewise = method.whole.columns, depth // LANES, LANES, True
+    elif method.staged_terms:
+        matrices, taps, depth = method.taps * depth / method.staged_terms, 1, method.staged_terms
     elif method.filter_form().has_twins:
         depth, columns = depth // 2, 2 * columns
     return matrices * cost.product_seconds(

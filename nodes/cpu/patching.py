@@ -7,6 +7,7 @@ Its sums go to a second tile, and from there through the epilogue to the target.
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,11 +19,13 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.cpu.filters import FilterForm, Piece, as_matrices
-from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT64, LANES, pitch_of
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT64, FLOAT_BYTES, LANES, WIDEST_PANEL, pitch_of
 from graphconv.numerics.summation import LONGEST_RUN
 
 _WIDEST_SLIDING_FILTER = 15
 _MOST_DOT_TARGETS = 4
+# A tile of raw filters is one run of the sums, and stays in the nearest cache.
+_STAGED_TERMS = 128
 # A matrix unit adds each step's sum to one total. Up to here that errs about as runs do.
 _MOST_MATRIX_STEPS = 2 * LONGEST_RUN
 
@@ -201,8 +204,33 @@ class Method:
 
     @cached_property
     def block_form(self) -> FilterForm:
-        """Where it `packs`."""
+        """Where it `packs`, and has no `staged_terms`."""
         return self._form.staging_whole()
+
+    @cached_property
+    def staged_terms(self) -> int:
+        """Where it `packs` filters that each lie in one line: how many terms it turns into a tile at a time."""
+        w = self.problem.w
+        if not self.packs or self._form.may_pair or not (self.has_taps_inmost or self.has_sources_inmost):
+            return 0
+        return min(_STAGED_TERMS, w.size // w.shape[0])
+
+    @property
+    def has_taps_inmost(self) -> bool:
+        return self._lies_in_order(range(1, self.problem.rank + 2))
+
+    @property
+    def has_sources_inmost(self) -> bool:
+        return self._lies_in_order([*range(2, self.problem.rank + 2), 1])
+
+    def _lies_in_order(self, axes: Iterable[int]) -> bool:
+        """Whether each filter is one dense line, along which those axes of w run ever faster."""
+        w, step = self.problem.w, 1
+        for axis in reversed(list(axes)):
+            if w.shape[axis] > 1 and w.strides[axis] != step:
+                return False
+            step *= w.shape[axis]
+        return True
 
     @cached_property
     def _form(self) -> FilterForm:
@@ -233,7 +261,10 @@ class Method:
         return pairs if pairs > 1 and self.taps * sources // (2 * pairs) <= _MOST_MATRIX_STEPS else 0
 
     def filter_matrices(self, w: Buffer) -> Buffer:
-        """The view that fits `filter_form`."""
+        """The view that fits `filter_form`. With `staged_terms` each term counts as a source."""
+        if self.staged_terms:
+            filters = w.spec.shape[0]
+            return w.view((1, filters, w.spec.size // filters, 1, 1, 1), (0, w.spec.strides[0], 1, 0, 0, 0))
         matrices = as_matrices(w, self.problem, lanewise=self.lanewise)
         if not self.dots:
             return matrices
@@ -331,11 +362,22 @@ class Patching:
     def table_bytes(self) -> int:
         return round_up(8 * self.target_tile.points, CACHE_LINE)
 
+    @property
+    def keeps_filters(self) -> bool:
+        """Whether a unit that packs its filters has a second patch for them."""
+        return self.patches > self.parts
+
     @cached_property
     def packing_bytes(self) -> tuple[int, int]:
         """A packed block, and the tile through which it passes."""
         if not self.method.packs:
             return 0, 0
+        if terms := self.method.staged_terms:
+            columns = min(self.method.padded_columns, WIDEST_PANEL)
+            if self.keeps_filters:
+                terms = round_up(self.method.taps * self.block.sources, terms)
+                columns = round_up(self.block.columns, columns)
+            return terms * columns * FLOAT_BYTES, 0
         form = self.method.block_form
         return round_up(
             form.matrix_bytes // form.padded_columns * self.block.columns, CACHE_LINE

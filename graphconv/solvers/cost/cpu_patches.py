@@ -85,7 +85,7 @@ class PatchVariant(Variant):
             terms = run = min(max(math.prod(axis.points for axis in method.axes), 1), LONGEST_RUN)
         else:
             taps, depth = most_taps(method.problem), method.filter_form().sources
-            run = run_length(taps, depth)
+            run = method.staged_terms or run_length(taps, depth)
             terms = run if method.totals == FLOAT64 else taps * depth
             if method.filter_form().has_twins:  # two lanes share each run, and are then added
                 half = run // 2 + _LANE_SUM_TERMS // 4

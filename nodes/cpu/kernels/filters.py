@@ -27,8 +27,9 @@ from graphconv.nodes.cpu.code.language import call as call_native
 from graphconv.nodes.cpu.code.records import Call, read
 from graphconv.nodes.cpu.filters import FilterForm, FilterMove, Piece
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, itemsize
-from graphconv.nodes.cpu.routines.boxes import Reach, Strides, boxes, move_box
+from graphconv.nodes.cpu.routines.boxes import Reach, boxes, move_box
 from graphconv.nodes.cpu.routines.products import multiplies_pairs, panel_columns
+from graphconv.nodes.cpu.routines.raw_filters import as_one_line, filter_strides
 from graphconv.nodes.cpu.routines.transforms import adder, apply, pairer, transformer, twinner
 
 
@@ -73,13 +74,11 @@ def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: b
     """For `move_filters`."""
     (columns, sources), taps = form.block, [axis.taps for axis in form.transforms]
     pitch, lanes = columns * FLOAT_BYTES, min(columns, LANES)
-    *stack, length = w.spec.shape[:3]
     extents, row_taps = w.spec.shape[3:], 1
     is_whole = form.stages_whole or (form.pieces == 1 and extents == tuple(taps))
     taps = list(extents) if is_whole else taps
-    # Where each filter lies end to end with the next source's, they are one line, and so can be transposed.
-    if is_whole and (line := w.spec.reshaped((*stack, length * math.prod(taps), 1, 1, 1))):
-        w, row_taps = w.view(line.shape, line.strides), math.prod(taps)
+    if is_whole and (line := as_one_line(w)):
+        w, row_taps = line, math.prod(taps)
     tap_steps = [math.prod(taps[axis + 1 :]) * (sources if row_taps == 1 else 1) * pitch for axis in range(3)]
     held_steps = [
         math.prod(each.size for each in form.transforms[axis + 1 :]) * form.stack_bytes for axis in range(3)
@@ -108,7 +107,7 @@ def mover(form: FilterForm, filter_pieces: Sequence[Piece], w: Buffer, stores: b
     ]
     job = _Job(
         _move(stores, 1 + (pairs or form.has_twins), 2 if pairs else FLOAT_BYTES, bool(linear_map)),
-        boxes(w, _strides, axes, pitch, stores=stores, tile_dtype=staged),
+        boxes(w, filter_strides, axes, pitch, stores=stores, tile_dtype=staged),
         linear_map, placed, len(placed), (depth, height, width), form.counts, form.block,
         form.columns, form.padded_columns, form.sources, form.matrix_bytes, itemsize(form.dtype),
         form.scratch_bytes, row_taps,
@@ -127,11 +126,6 @@ def _kernel(own: Value, addresses: Value, start: Value, count: Value) -> None:
     move_filters(
         job.mover, addresses, entry(addresses, job.held), entry(addresses, job.scratch), start, count
     )
-
-
-def _strides(w: Buffer) -> Strides:
-    matrix, column, source, depth, height, width = w.spec.byte_strides
-    return Strides(matrix, column, (depth, height, width, source))
 
 
 @routine

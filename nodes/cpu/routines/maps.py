@@ -14,6 +14,7 @@ from graphconv.nodes.cpu.code.elements import Access, Spacing, converted, spread
 from graphconv.nodes.cpu.code.language import (
     Value,
     Word,
+    as_value,
     branches,
     call,
     entry,
@@ -22,6 +23,7 @@ from graphconv.nodes.cpu.code.language import (
     loop,
     pieces,
     prefetch,
+    select,
     shuffle,
     stack,
     table_of,
@@ -155,42 +157,60 @@ def _transpose(
 ) -> None:
     """A copy, of which one side lies across the block. That side's lines are walked a few at a time."""
     (y, y_steps), (x, x_steps) = _tensors(read(BlockMap, own), addresses, 2)
-    for first_row, some_rows in pieces(rows, _TURNED_ROWS):
-        for column, width in pieces(columns, _SQUARE):
-            for place, height in pieces(some_rows, _SQUARE):
-                row = first_row + place
-                for is_whole in branches((height + width).equals(2 * _SQUARE)):
-                    counts = (None, None) if is_whole else (height, width)
-                    lines, length = counts if result_is_across else counts[::-1]
-                    x_step, y_step = (
-                        (x_steps.row, y_steps.column) if result_is_across else (x_steps.column, y_steps.row)
-                    )
-                    sources = spread(x + row * x_steps.row + column * x_steps.column, x_step, _SQUARE, lines)
-                    targets = spread(y + row * y_steps.row + column * y_steps.column, y_step, _SQUARE, length)
-                    for each in sources if is_whole and not result_is_across else ():
-                        prefetch(each + 2 * CACHE_LINE)  # the hardware follows only a few lines at once
-                    square = _transposed([Access(source).read(each, 0, _SQUARE, length) for each in sources])
-                    for address, line in reversed(list(zip(targets, square, strict=True))):
-                        Access(result).write(address, 0, line, lines)
+    x_step, y_step = (x_steps.row, y_steps.column) if result_is_across else (x_steps.column, y_steps.row)
+
+    def turn(row: Value, column: Value, size: int, counts: tuple[Value, Value] | None = None) -> None:
+        lines, length = (None, None) if counts is None else counts if result_is_across else counts[::-1]
+        sources = spread(x + row * x_steps.row + column * x_steps.column, x_step, size, lines)
+        targets = spread(y + row * y_steps.row + column * y_steps.column, y_step, size, length)
+        for each in sources if counts is None and not result_is_across else ():
+            prefetch(each + 2 * CACHE_LINE)  # the hardware follows only a few lines at once
+        square = _transposed([Access(source).read(each, 0, size, length) for each in sources])
+        for address, line in reversed(list(zip(targets, square, strict=True))):
+            Access(result).write(address, 0, line, lines)
+
+    # Wide squares first, in a loop of their own, and then small ones for the two edges that those leave.
+    size = compiling.target.lanes
+    wide_rows, wide_columns = (each - each % size if size > _SQUARE else 0 for each in (rows, columns))
+    for first_row, some_rows in pieces(wide_rows, _TURNED_ROWS) if size > _SQUARE else ():
+        for column in loop(0, wide_columns, size):
+            for row in loop(first_row, first_row + some_rows, size):
+                turn(row, column, size)
+    for edge in loop(0, 2):
+        top, bottom = select(edge > 0, as_value(wide_rows), 0), select(edge > 0, rows, wide_rows)
+        left = select(edge > 0, 0, as_value(wide_columns))
+        for first_row, some_rows in pieces(bottom - top, _TURNED_ROWS):
+            for column, width in pieces(columns - left, _SQUARE):
+                for place, height in pieces(some_rows, _SQUARE):
+                    for is_whole in branches((height + width).equals(2 * _SQUARE)):
+                        turn(
+                            top + first_row + place,
+                            left + column,
+                            _SQUARE,
+                            None if is_whole else (height, width),
+                        )
 
 
 def _transposed(lines: list[Value]) -> list[Value]:
-    """Three rounds of shuffles that x86 has single instructions for."""
-    rounds = (
-        (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
-        (2, (0, 1, 8, 9, 4, 5, 12, 13), 2),
-        (4, (0, 1, 2, 3, 8, 9, 10, 11), 4),
-    )
-    for distance, lanes, shift in rounds:
+    """In rounds of shuffles that x86 has single instructions for. Two stay within fours of lanes."""
+    size = len(lines)
+    for distance in (1 << bit for bit in range(size.bit_length() - 1)):
+        if distance == 1:
+            lanes, shift = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * size for lane in range(size)], 2
+        else:
+            lanes, shift = (
+                [lane + (size - distance) * bool(lane & distance) for lane in range(size)],
+                distance,
+            )
         lines = [
             shuffle(
                 lines[index & ~distance],
                 lines[index | distance],
                 [lane + shift * bool(index & distance) for lane in lanes],
             )
-            for index in range(_SQUARE)
+            for index in range(size)
         ]
-    return [lines[index] for index in (0, 2, 1, 3, 4, 6, 5, 7)]
+    return [lines[first + index] for first in range(0, size, 4) for index in (0, 2, 1, 3)]
 
 
 @routine

@@ -4,6 +4,7 @@ A's rows may lie anywhere, and their terms come in `taps` stretches of `depth`, 
 windows where they are. Each sum is taken in the same runs on every processor, whatever the blocks.
 """
 
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ from graphconv.nodes.cpu.code.language import (
     shuffle,
     store,
     table_of,
+    when,
     while_,
 )
 from graphconv.nodes.cpu.code.records import read
@@ -46,6 +48,17 @@ from graphconv.numerics.summation import LONGEST_RUN
 
 # Each row's address takes a register.
 _MOST_ROWS = 8
+_PACE_BITS = 16  # of the fraction of a line that is fetched with each term
+
+
+class Staged(NamedTuple):
+    """For a B that has just been made in the cache, and is one run of one panel."""
+
+    fetched: Word = 0  # where the next B will be made from
+    lines: Word = 0  # a table with the offsets of its cache lines from there
+    line_count: Word = 0
+    resumed: Word = 0  # the sums of the run's earlier terms, or 0
+    resumed_pitch: Word = 0
 
 
 class Product(NamedTuple):
@@ -65,12 +78,14 @@ class Product(NamedTuple):
     c_pitch: Word
     adds: Word = 0  # to what C holds
     ahead: Word = 0  # from B to what is fetched meanwhile, where that is not B's next run
+    staged: Staged = Staged()
 
 
 class Terms(Enum):
     """What A has for each term of a row."""
 
     SINGLE = auto()  # a float32
+    STAGED = auto()  # likewise, but each term is a tap, and the product's `staged` counts
     LANEWISE = auto()  # a float32 for each column, as in a depthwise convolution
     PAIRED = auto()  # two bfloat16, and so has B
     TWINNED = auto()  # two float32, and so has B, which is narrow: each sum takes two lanes
@@ -109,7 +124,7 @@ def panel_widths(columns: int) -> tuple[int, int]:
 
 def multiply(multiplier: Multiplier, product: Product) -> None:
     """In native code."""
-    table = table_of(product)
+    table = table_of([*product[:-1], *product.staged])
     for column, width in pieces(product.columns, panel_columns()):
         call(select(width < panel_columns(), multiplier.last, multiplier.whole), table, column)
 
@@ -149,14 +164,37 @@ def _multiply(width: int, totals: str, terms: Terms, /, own: Value, column: Valu
             _all_rows(job, run, b_pitch, width, totals, terms)
 
 
+def _fetcher(
+    job: Product, run: _Run, b_pitch: Value, blocks: Value, width: int, terms: Terms
+) -> Callable[[], None]:
+    """What it returns is for each term of each block of rows, and spreads the prefetches over all those."""
+    if terms is Terms.STAGED:
+        steps = most(blocks * job.taps, 1)
+        place, pace = Variable(0), least((job.staged.line_count << _PACE_BITS) // steps, 1 << _PACE_BITS)
+
+        def fetch_listed() -> None:
+            prefetch(job.staged.fetched + entry(job.staged.lines, place.value >> _PACE_BITS))
+            place.value += pace
+
+        return fetch_listed
+    if terms is Terms.LANEWISE or width < LANES:  # B is read slowly
+        return lambda: None
+    ahead = Variable(run.b + select(job.ahead.equals(0), run.taps * run.depth * b_pitch, job.ahead))
+    step = least(ceil_div(width * FLOAT_BYTES, blocks), CACHE_LINE)
+
+    def fetch_next() -> None:
+        prefetch(ahead.value)
+        ahead.value += step
+
+    return fetch_next
+
+
 def _all_rows(job: Product, run: _Run, b_pitch: Value, width: int, totals: str, terms: Terms) -> None:
     """B's run stays in a near cache while the rows pass by. Meanwhile the next run is fetched from afar."""
     floats = Type("float", min(width, compiling.target.lanes))
     vectors = width // floats.lanes
     most_rows = min((compiling.target.registers - vectors - 1) // vectors, _MOST_ROWS)
-    tap_bytes = run.depth * b_pitch
-    ahead = Variable(run.b + select(job.ahead.equals(0), run.taps * tap_bytes, job.ahead))
-    ahead_step = least(ceil_div(width * FLOAT_BYTES, ceil_div(job.rows, most_rows)), CACHE_LINE)
+    fetch = _fetcher(job, run, b_pitch, ceil_div(job.rows, most_rows), width, terms)
     done = Variable(0)
     with while_(lambda: done.value < job.rows):
         row = done.value
@@ -166,20 +204,42 @@ def _all_rows(job: Product, run: _Run, b_pitch: Value, width: int, totals: str, 
         for rows in cases(taken, range(1, most_rows + 1)):
             starts = [run.a + entry(job.row_offsets, row + index) for index in range(rows)]
             sums = [[Variable(constant(floats, 0)) for _ in range(vectors)] for _ in starts]
-            for tap in loop(0, run.taps):
-                offset, first = Variable(entry(run.tap_offsets, tap)), run.b + tap * tap_bytes
-                for b in loop(first, first + tap_bytes, b_pitch):
-                    _add_products(sums, [start + offset.value for start in starts], b, terms)
-                    if terms is not Terms.LANEWISE and width >= LANES:  # else B is read slowly
-                        prefetch(ahead.value)
-                        ahead.value += ahead_step
-                    offset.value += job.a_step
+            if terms is Terms.STAGED:
+                _resume(sums, job.staged, row)
+            for offset, b in _each_term(job, run, b_pitch, terms):
+                _add_products(sums, [start + offset for start in starts], b, terms)
+                fetch()
             for adds in branches(run.adds):
                 for index, own in enumerate(sums):
                     values = [each.value for each in own]
                     values = _twins_added(values) if terms is Terms.TWINNED else values
                     _store_row(run.c + (row + index) * job.c_pitch, values, totals, adds)
         done.value = row + taken
+
+
+def _each_term(job: Product, run: _Run, b_pitch: Value, terms: Terms) -> Iterator[tuple[Value, Value]]:
+    """Its offset in a row of A, and its row of B."""
+    if terms is Terms.STAGED:
+        b = Variable(run.b)
+        for place in loop(run.tap_offsets, run.tap_offsets + run.taps * WORD_BYTES, WORD_BYTES):
+            yield load(place), b.value
+            b.value += b_pitch
+        return
+    tap_bytes = run.depth * b_pitch
+    for tap in loop(0, run.taps):
+        offset, first = Variable(entry(run.tap_offsets, tap)), run.b + tap * tap_bytes
+        for row in loop(first, first + tap_bytes, b_pitch):
+            yield offset.value, row
+            offset.value += job.a_step
+
+
+def _resume(sums: list[list[Variable]], staged: Staged, row: Value) -> None:
+    floats = sums[0][0].value.type
+    with when(staged.resumed.differs(0)):
+        for index, own in enumerate(sums):
+            first = staged.resumed + (row + index) * staged.resumed_pitch
+            for place, total in enumerate(own):
+                total.value = load(first + place * floats.lanes * FLOAT_BYTES, floats)
 
 
 def _add_products(sums: list[list[Variable]], rows: list[Value], b: Value, terms: Terms) -> None:

@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 def run_slider(slider: Value, product: Product) -> None:
     """In native code. The product's rows are lines of `depth` points, and its taps are the filter's rows."""
-    call(slider, table_of(product))
+    call(slider, table_of(product[:-1]))
 
 
 @routine

@@ -1,0 +1,123 @@
+"""Convolution patch by patch: stage the source, multiply, and store the sums through the epilogue."""
+
+from graphconv.nodes.cpu.code.compiling import routine
+from graphconv.nodes.cpu.code.language import (
+    WORD_BYTES,
+    Type,
+    Value,
+    Variable,
+    Word,
+    branches,
+    digits,
+    least,
+    load,
+    loop,
+    most,
+    pieces,
+    select,
+    store,
+    sum_of_lanes,
+    when,
+)
+from graphconv.nodes.cpu.code.records import read
+from graphconv.nodes.cpu.kernels.patch_work import Job, Phase, Work
+from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES
+from graphconv.nodes.cpu.routines.products import (
+    Product,
+    Terms,
+    multiply,
+    panel_columns,
+)
+from graphconv.nodes.cpu.routines.raw_filters import fetching_next, stage_filters
+from graphconv.nodes.cpu.routines.sliding import run_slider
+
+
+@routine
+def convolution(
+    terms: Terms, dots: bool, packs: bool, /, own: Value, addresses: Value, start: Value, count: Value
+) -> None:
+    job = read(Job, own)
+    blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
+    together = LANES if dots else 2 if terms in (Terms.PAIRED, Terms.TWINNED) else 1
+    term_bytes = FLOAT_BYTES * (1 + (terms is Terms.TWINNED))
+    depth, term_step = job.sources.whole // together, job.channel_step * together
+
+    def convolve(
+        work: Work, patch: Value, phase: Phase, packed: Value | None = None, ahead: Word = 0, stages: Word = 0
+    ) -> None:
+        firsts, lengths = work.patch(patch)
+        # Sliding takes whole lines of a patch, and what lies beyond the target is not stored.
+        lengths[3] = select(job.slider.differs(0), job.axes[3].patch, lengths[3])
+        rows = work.list_offsets([*lengths[:3], select(job.slider.differs(0), 1, lengths[3])])
+        stretch = most(phase.taps // most(phase.stretches, 1), 1) * depth
+        before = (phase.first_piece * job.padded_columns + work.column * phase.taps) * depth * term_bytes
+        for windows, sums, filters in work.each_matrix(work.staged(firsts, phase)):
+            product = Product(
+                windows, work.table, rows, phase.offsets, phase.stretches, stretch, term_step,
+                b=filters + before if packed is None else packed, b_pitch=0, columns=work.padded_columns,
+                c=sums, c_pitch=job.target_pitch, ahead=ahead,
+            )  # fmt: skip
+            if terms is Terms.STAGED:
+                _raw_products(work, product, stages)
+                continue
+            if dots:
+                _dot_products(job, product._replace(b=filters + phase.first_piece * depth * CACHE_LINE))
+                continue
+            for slides in branches(job.slider.differs(0)):
+                if slides:
+                    run_slider(job.slider, product._replace(depth=lengths[3], a_step=job.source_pitch))
+                else:
+                    multiply(job.multiplier, product)
+        work.move_target(firsts, lengths, phase)
+
+    for unit in loop(start, start + count):
+        if packs:
+            block, part = divmod(unit, job.parts)
+            work, phase = Work(job, addresses, block, False), read(Phase, job.phases)
+            if terms is Terms.STAGED:
+                is_first = Variable(1)
+                for patch in work.patches_of(part):
+                    convolve(work, patch, phase, stages=is_first.value)
+                    is_first.value = 0
+                continue
+            packed, next_block = work.pack(phase.taps * depth * FLOAT_BYTES)
+            for patch in work.patches_of(part):
+                convolve(work, patch, phase, packed, next_block - packed)
+            continue
+        slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
+        work = Work(job, addresses, select(blocks_lead, slow, fast), terms is Terms.LANEWISE and not dots)
+        convolve(work, select(blocks_lead, fast, slow), read(Phase, job.phases, index))
+
+
+def _raw_products(work: Work, product: Product, stages: Value) -> None:
+    """Each tile of the filters is one run of the sums."""
+    job, raw = work.job, work.job.raw
+    tile = Variable(work.source_tile + job.packing.block_offset)
+    for panel, width in pieces(work.padded_columns, panel_columns()):
+        column = work.column + panel
+        for source, terms in pieces(raw.all_sources, raw.sources):
+            with when(stages > 0):
+                columns = least(work.columns - panel, width)
+                stage_filters(raw, work.addresses, tile.value, column, columns, source)
+            staged = fetching_next(raw, work.addresses, column, source)
+            run = product._replace(
+                tap_offsets=product.tap_offsets + source * WORD_BYTES, taps=terms, depth=1, b=tile.value,
+                b_pitch=raw.source_pitch, columns=width, c=product.c + panel * job.itemsize, adds=source,
+                staged=staged._replace(line_count=staged.line_count * stages),
+            )  # fmt: skip
+            multiply(job.multiplier, run)
+            tile.value += job.packing.keeps_tiles * raw.tile_bytes
+
+
+def _dot_products(job: Job, product: Product) -> None:
+    """Each target in turn is a lanewise product, whose vector lies after the point's sums."""
+    for target in loop(0, job.columns.whole):
+        lanes = product.c + CACHE_LINE
+        multiply(
+            job.multiplier, product._replace(b=product.b + target * job.matrix_bytes, columns=LANES, c=lanes)
+        )
+        for offset in loop(0, product.rows * product.c_pitch, product.c_pitch):
+            store(
+                product.c + offset + target * FLOAT_BYTES,
+                sum_of_lanes(load(lanes + offset, Type("float", LANES))),
+            )
