@@ -28,6 +28,7 @@ class ConvBuffers:
     w: Buffer
     y: Buffer
     names: UniqueNames
+    keeps_filters: bool = True  # steps that read nothing but the filters will run only once
 
     @property
     def source(self) -> Buffer:

@@ -120,6 +120,12 @@ def as_matrices(w: Buffer, problem: ConvProblem, *, lanewise: bool = False) -> B
     return w.view([size for size, _ in axes], [stride for _, stride in axes])
 
 
+def as_one_line(w: Buffer) -> Buffer | None:
+    """Where each filter lies end to end with the next source's, they are one line, and can be transposed."""
+    line = w.spec.reshaped((*w.spec.shape[:2], math.prod(w.spec.shape[2:]), 1, 1, 1))
+    return line and w.view(line.shape, line.strides)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FilterMove(Node):
     """A unit is a block of one matrix's columns and sources. `w` is a view from `as_matrices`."""

@@ -209,7 +209,7 @@ class Method:
 
     @cached_property
     def staged_terms(self) -> int:
-        """Where it `packs` filters that each lie in one line: how many terms it turns into a tile at a time."""
+        """Where it `packs` filters that each lie in one line: how many terms go into a tile at a time."""
         w = self.problem.w
         if not self.packs or self._form.may_pair or not (self.has_taps_inmost or self.has_sources_inmost):
             return 0

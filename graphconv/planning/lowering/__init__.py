@@ -40,7 +40,9 @@ def lower(program: Program, methods: Mapping[Operation, Method], device: Device)
         context = LoweringContext(operation.name, buffers, names, device)
         if isinstance(operation, Convolution):
             method = methods[operation]
-            lowered = lower_convolution(operation, method.variant, method.in_flight, context)
+            lowered = lower_convolution(
+                operation, method.variant, method.in_flight, context, method.keeps_filters
+            )
             ready = [operation.second] if method.keeps_filters else []
         else:
             lowered = lower_operation(operation, context)

@@ -33,7 +33,7 @@ class Method(Protocol):
 
 
 def lower_convolution(
-    conv: Convolution, variant: Variant, in_flight: int, context: LoweringContext
+    conv: Convolution, variant: Variant, in_flight: int, context: LoweringContext, keeps_filters: bool = True
 ) -> list[Step]:
     first, second, result = tensors_of(conv, context.buffers)
     epilogue = _epilogue(conv, result, context)
@@ -41,7 +41,8 @@ def lower_convolution(
     first, copies = _readable(first, conv.problem.sources[0], variant, context)
 
     def bare(written: Buffer) -> list[Step]:
-        return copies + variant.lower(_bind(conv.problem, (first, second, written), context), in_flight)
+        bound = _bind(conv.problem, (first, second, written), context, keeps_filters)
+        return copies + variant.lower(bound, in_flight)
 
     if not result.spec.size:
         return bare(result)
@@ -77,12 +78,14 @@ def _readable(
     return copy, context.steps(OperandCopy.of(context.operation, source, copy, label="dense"))
 
 
-def _bind(problem: ConvProblem, tensors: Sequence[Buffer], context: LoweringContext) -> ConvBuffers:
+def _bind(
+    problem: ConvProblem, tensors: Sequence[Buffer], context: LoweringContext, keeps_filters: bool
+) -> ConvBuffers:
     roles = dict(zip(problem.direction.roles, tensors, strict=True))
     if not problem.sources[0].lies_like(tensors[0].spec.strides):
         with_gaps: dict[str, Any] = {problem.direction.roles[0]: tensors[0].spec}
         problem = replace(problem, **with_gaps)
-    return ConvBuffers(context.operation, problem, **roles, names=context.names)
+    return ConvBuffers(context.operation, problem, **roles, names=context.names, keeps_filters=keeps_filters)
 
 
 def _epilogue(conv: Convolution, result: Buffer, context: LoweringContext) -> FusedExpression:

@@ -101,7 +101,7 @@ def _lowered(
     conv = surroundings.conv
     given = {surroundings.buffers[value] for value in (*conv.operands, conv.result)}
     second, result = surroundings.buffers[conv.second], surroundings.buffers[conv.result]
-    lowered = lower_convolution(conv, variant, in_flight, surroundings.context(conv))
+    lowered = lower_convolution(conv, variant, in_flight, surroundings.context(conv), keeps_filters)
     constants = {second} if keeps_filters else set()
     _, steps = hoist(lowered, constants, result)
     used = {buffer for step in steps for buffer in step.buffers}

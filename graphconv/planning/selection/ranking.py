@@ -61,7 +61,7 @@ def _bare(
 ) -> tuple[float, int]:
     """Its least time and workspace. It has no epilogue and no neighbours, so layers of one shape share it."""
     buffers = {role: Buffer(role, getattr(problem, role)) for role in "xwy"}
-    conv = ConvBuffers("conv", problem, names=UniqueNames(), **buffers)
+    conv = ConvBuffers("conv", problem, names=UniqueNames(), keeps_filters=keeps_filters, **buffers)
     ready = {buffers[problem.direction.roles[1]]} if keeps_filters else set()
     _, steps = hoist(variant.lower(conv, in_flight), ready, conv.result)
     may_join = any(node.may_join(device) for step in steps for node in step.nodes)

@@ -24,6 +24,7 @@ from graphconv.nodes.cpu.filters import (
     as_matrices,
 )
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, WIDEST_PANEL, bytes_spec
+from graphconv.nodes.cpu.raw_products import RawProducts, Scratch, can_transform_in_cache
 from graphconv.nodes.cpu.winograd import (
     GradientInputTransform,
     InputTransform,
@@ -44,6 +45,7 @@ _Transform = TypeVar("_Transform", bound=TileTransform)
 _SLICE_TILES = (12, 24, 48, 96, 192)
 # Several units for each thread even out their speeds.
 _UNITS_PER_THREAD = 4
+_MOST_RAW_TILES = 96  # the sums of more would not stay in the cache
 _UNEVEN = 1.03  # what it costs to have fewer
 
 
@@ -53,13 +55,17 @@ def arrange(
     """A slice of all the tiles runs the stages apart. With no `slice_tiles`, the cost model decides."""
     if domain.is_scaled:
         scaling = scales(conv, tiling.pieces, device)
-        steps = arrange(scaling.conv, tiling, Domain.FP32, device, in_flight, slice_tiles)
+        steps = arrange(
+            replace(scaling.conv, keeps_filters=True), tiling, Domain.FP32, device, in_flight, slice_tiles
+        )
         return _in_domain(steps, domain, scaling)
     threads = _useful_threads(conv.problem, tiling, device)
     rows = slice_tiles or _preferred_rows(conv.problem, tiling, device)
     if in_flight < tiling.tiles:
         threads = min(threads, in_flight)
         return _in_slices(conv, tiling, device, threads, min(rows, in_flight // threads))
+    if not (conv.keeps_filters or slice_tiles) and _is_faster_raw(conv.problem, tiling, device):
+        return _with_raw_filters(conv, tiling, threads)
     return _stages(conv, tiling, device, threads, rows)
 
 
@@ -90,11 +96,10 @@ def _useful_threads(problem: ConvProblem, tiling: Tiling, device: Device) -> int
 
 @functools.lru_cache(maxsize=4096)
 def _preferred_rows(problem: ConvProblem, tiling: Tiling, device: Device) -> int:
-    x, w, y = (Buffer("", spec) for spec in (problem.x, problem.w, problem.y))
     threads, form = _useful_threads(problem, tiling, device), _form(problem, tiling)
 
     def seconds(rows: int) -> float:
-        steps = _stages(ConvBuffers("", problem, x, w, y, UniqueNames()), tiling, device, threads, rows)
+        steps = _stages(_stand_ins(problem), tiling, device, threads, rows)
         return sum(step.seconds(device) for step in steps[1:])
 
     # Each trial takes time to plan. The best slice's V and M are about as large as U, or fill a core's cache.
@@ -110,6 +115,23 @@ def _preferred_rows(problem: ConvProblem, tiling: Tiling, device: Device) -> int
     return tiling.tiles if has_few_slices and seconds(tiling.tiles) < _UNEVEN * seconds(rows) else rows
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_faster_raw(problem: ConvProblem, tiling: Tiling, device: Device) -> bool:
+    conv, threads = _stand_ins(problem), _useful_threads(problem, tiling, device)
+    if tiling.tiles > _MOST_RAW_TILES or not can_transform_in_cache(
+        _form(problem, tiling), as_matrices(conv.w, problem)
+    ):
+        return False
+    staged = _stages(conv, tiling, device, threads, _preferred_rows(problem, tiling, device))
+    raw = _with_raw_filters(conv, tiling, threads)
+    return sum(step.seconds(device) for step in raw) < sum(step.seconds(device) for step in staged)
+
+
+def _stand_ins(problem: ConvProblem) -> ConvBuffers:
+    x, w, y = (Buffer("", spec) for spec in (problem.x, problem.w, problem.y))
+    return ConvBuffers("", problem, x, w, y, UniqueNames())
+
+
 def _stages(conv: ConvBuffers, tiling: Tiling, device: Device, threads: int, rows: int) -> list[Step]:
     if rows < tiling.tiles or threads == 1:
         return _in_slices(conv, tiling, device, threads, rows)
@@ -118,6 +140,25 @@ def _stages(conv: ConvBuffers, tiling: Tiling, device: Device, threads: int, row
     of_y = _shared(conv, tiling, OutputTransform, "M", conv.y, threads)
     products = replace(_products(filters, of_x, of_y), columns=_block_columns(filters.form, threads))
     return [Step.whole(node, threads) for node in (filters, of_x, products, of_y)]
+
+
+def _with_raw_filters(conv: ConvBuffers, tiling: Tiling, threads: int) -> list[Step]:
+    form, w = _form(conv.problem, tiling), as_matrices(conv.w, conv.problem)
+    columns = min(form.padded_columns, WIDEST_PANEL)
+    while (
+        form.padded_columns < threads * columns
+        and columns % (2 * LANES) == form.padded_columns % columns == 0
+    ):
+        columns //= 2
+    workers = min(threads, ceil_div(form.padded_columns, columns))
+    of_x = _shared(conv, tiling, InputTransform, "V", conv.x, threads)
+    of_y = _shared(conv, tiling, OutputTransform, "M", conv.y, threads)
+    scratch = bytes_spec(Scratch.of(form, tiling.tiles, columns).total)
+    products = RawProducts(
+        operation=conv.operation, tiling=tiling, form=form, v=of_x.held, factor=w, product=of_y.held,
+        columns=columns, scratch=conv.new_buffer("filter_scratch", scratch, workers),
+    )  # fmt: skip
+    return [Step.whole(of_x, threads), Step.whole(products, workers), Step.whole(of_y, threads)]
 
 
 def _in_slices(conv: ConvBuffers, tiling: Tiling, device: Device, threads: int, most_rows: int) -> list[Step]:

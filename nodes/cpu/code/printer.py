@@ -22,6 +22,7 @@ from graphconv.nodes.cpu.code.language import (
     load,
     select,
 )
+from graphconv.nodes.cpu.code.sigmoid import sigmoid
 from graphconv.nodes.cpu.layout import FLOAT_BYTES
 
 # Floats of this size have no fraction, so adding it leaves a whole number in the low bits.
@@ -31,6 +32,14 @@ _ROUNDER = 1.5 * 2**23
 def numbers_of(expression: Expression) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
         return np.array(expression.numbers, np.float32)
+
+
+def length_of(expression: Expression) -> int:
+    """About the instructions that it takes."""
+    return sum(
+        isinstance(each.head, Function)
+        for each in expression.expanded(_PRIMITIVES.keys() - {"sigmoid"}).instructions
+    )
 
 
 def printer(expression: Expression, numbers: Value, lanes: int) -> Callable[[Sequence[Value]], Value]:
@@ -73,4 +82,5 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "where_less": lambda left, right, chosen, otherwise: select(left < right, chosen, otherwise),
     "where_equal": lambda left, right, chosen, otherwise: select(left.equals(right), chosen, otherwise),
     "power_of_two": _power_of_two,
+    "sigmoid": sigmoid,
 }

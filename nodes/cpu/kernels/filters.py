@@ -25,11 +25,11 @@ from graphconv.nodes.cpu.code.language import (
 )
 from graphconv.nodes.cpu.code.language import call as call_native
 from graphconv.nodes.cpu.code.records import Call, read
-from graphconv.nodes.cpu.filters import FilterForm, FilterMove, Piece
+from graphconv.nodes.cpu.filters import FilterForm, FilterMove, Piece, as_one_line
 from graphconv.nodes.cpu.layout import FLOAT_BYTES, LANES, itemsize
 from graphconv.nodes.cpu.routines.boxes import Reach, boxes, move_box
 from graphconv.nodes.cpu.routines.products import multiplies_pairs, panel_columns
-from graphconv.nodes.cpu.routines.raw_filters import as_one_line, filter_strides
+from graphconv.nodes.cpu.routines.raw_filters import filter_strides
 from graphconv.nodes.cpu.routines.transforms import adder, apply, pairer, transformer, twinner
 
 

@@ -29,7 +29,7 @@ from graphconv.nodes.cpu.code.language import (
     table_of,
     vectors,
 )
-from graphconv.nodes.cpu.code.printer import numbers_of, printer
+from graphconv.nodes.cpu.code.printer import length_of, numbers_of, printer
 from graphconv.nodes.cpu.code.records import read, size_of
 from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES, itemsize
 
@@ -38,6 +38,7 @@ _SQUARE = 8
 _TURNED_ROWS, _TURNED_COLUMNS = 64, LANES
 _MOST_TURNED = 4
 _PREFETCHED_ROWS = 32
+_LONG_FORMULA = 20
 
 
 class Lay(NamedTuple):
@@ -118,7 +119,14 @@ def _map(
     columns: Value,
 ) -> None:
     job, lanes = read(BlockMap, own), compiling.target.lanes
-    tensors, evaluate = _tensors(job, addresses, len(accesses)), printer(expression, job.numbers, lanes)
+    tensors = _tensors(job, addresses, len(accesses))
+    # A long formula waits for its own results, unless two vectors pass through it side by side.
+    is_doubled = length_of(expression) > _LONG_FORMULA and all(
+        each.spacing is not Spacing.SPREAD for each in accesses
+    )
+    printers = {
+        width: printer(expression, job.numbers, width) for width in (lanes, *[2 * lanes] * is_doubled)
+    }
     steps = [access.step(each.column) for access, (_, each) in zip(accesses, tensors, strict=True)]
     # An epilogue's result and further operands come from memory, and the next block tends to follow this one.
     aheads = {
@@ -126,22 +134,31 @@ def _map(
         for index, access in enumerate(accesses)
         if index != 1 and access.spacing is Spacing.DENSE
     }
+
+    def move(starts: list[Value], column: Value, width: int, count: Value | None = None) -> None:
+        (result, target, target_step), *operands = (
+            (access, start + column * step, step)
+            for access, start, step in zip(accesses, starts, steps, strict=True)
+        )
+        for index, ahead in aheads.items():
+            for offset in range(0, width * itemsize(accesses[index].dtype), CACHE_LINE):
+                prefetch(starts[index] + ahead + column * steps[index] + offset)
+        if expression:
+            values = [access.read(address, step, width, count) for access, address, step in operands]
+            result.write(target, target_step, printers[width](values), count)
+        else:
+            source, address, step = operands[0]
+            value = source.load(address, step, width, count)
+            result.store(target, target_step, converted(value, source.dtype, result.dtype), count)
+
     for row in loop(0, rows):
-        starts = [address + row * each.row for address, each in tensors]
-        for column, count in vectors(columns, lanes):
-            (result, target, target_step), *operands = (
-                (access, start + column * step, step)
-                for access, start, step in zip(accesses, starts, steps, strict=True)
-            )
-            for index, ahead in aheads.items():
-                prefetch(starts[index] + ahead + column * steps[index])
-            if expression:
-                values = [access.read(address, step, lanes, count) for access, address, step in operands]
-                result.write(target, target_step, evaluate(values), count)
-            else:
-                source, address, step = operands[0]
-                value = source.load(address, step, lanes, count)
-                result.store(target, target_step, converted(value, source.dtype, result.dtype), count)
+        starts, done = [address + row * each.row for address, each in tensors], as_value(0)
+        if is_doubled:
+            done = columns - columns % (2 * lanes)
+            for column in loop(0, done, 2 * lanes):
+                move(starts, column, 2 * lanes)
+        for column, count in vectors(columns - done, lanes):
+            move(starts, done + column, lanes, count)
 
 
 @routine

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.cpu.code.language import Type, Value, Word, constant, entry, loop, select, store, when
+from graphconv.nodes.cpu.filters import as_one_line
 from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES
 from graphconv.nodes.cpu.routines.boxes import Reach, Strides, boxes, move_box
 from graphconv.nodes.cpu.routines.products import Staged, panel_columns
@@ -23,7 +24,8 @@ class RawFilters(NamedTuple):
     w: Word = 0
     boxes: Word = 0
     box: tuple[Word, Word, Word, Word] = (0, 0, 0, 0)
-    sources: Word = 0  # in a tile
+    columns: Word = 0  # in a tile
+    sources: Word = 0
     all_sources: Word = 0
     tile_bytes: Word = 0
     source_pitch: Word = 0  # in the tile
@@ -39,12 +41,6 @@ def filter_strides(w: Buffer) -> Strides:
     return Strides(matrix, column, (depth, height, width, source))
 
 
-def as_one_line(w: Buffer) -> Buffer | None:
-    """Where each filter lies end to end with the next source's, they are one line, and can be transposed."""
-    line = w.spec.reshaped((*w.spec.shape[:2], math.prod(w.spec.shape[2:]), 1, 1, 1))
-    return line and w.view(line.shape, line.strides)
-
-
 def raw_filters(w: Buffer, sources: int, padded_columns: int) -> RawFilters:
     """`w` is a view from `as_matrices`, with one matrix. A tile takes so many sources."""
     (_, _, all_sources, *extents), steps = w.spec.shape, w.spec.byte_strides
@@ -56,8 +52,9 @@ def raw_filters(w: Buffer, sources: int, padded_columns: int) -> RawFilters:
     lines = _cache_lines((columns, sources, *extents), steps[1:])
     return RawFilters(
         w, boxes(moved, filter_strides, axes, pitch, stores=False),
-        (depth, height, width, sources * (taps if line else 1)), sources, all_sources, taps * sources * pitch,
-        *((taps * pitch, pitch) if line else (pitch, sources * pitch)), steps[1], steps[2], lines, len(lines),
+        (depth, height, width, sources * (taps if line else 1)), columns, sources, all_sources,
+        taps * sources * pitch, *((taps * pitch, pitch) if line else (pitch, sources * pitch)),
+        steps[1], steps[2], lines, len(lines),
     )  # fmt: skip
 
 
@@ -84,6 +81,6 @@ def stage_filters(
 def fetching_next(raw: RawFilters, addresses: Value, column: Value, source: Value) -> Staged:
     """For a product on the tile from there. The next has the following sources, or the next panel's first."""
     onward = source + raw.sources
-    offset = select(onward < raw.all_sources, onward * raw.source_step, panel_columns() * raw.column_step)
+    offset = select(onward < raw.all_sources, onward * raw.source_step, raw.columns * raw.column_step)
     fetched = entry(addresses, raw.w) + column * raw.column_step + offset
     return Staged(fetched, raw.lines, raw.line_count)
