@@ -135,14 +135,44 @@ def coefficients_call(node: NormCoefficients) -> Call:
         (means, variances, weight, bias, offset, counts), node.scales, node.shifts,
         node.groups, channels // node.groups, parts, node.points, node.part_points, float(node.eps),
     )  # fmt: skip
-    return Call(_coefficients(tuple(each and each.spec.dtype for each in given)), job)
+    dtypes, tables = tuple(each and each.spec.dtype for each in given), job.tables[:4]
+    is_dense = all(
+        not each or table.channel_step == each.spec.dtype.itemsize
+        for each, table in zip(given, tables, strict=False)
+    )
+    if is_dense and node.extent == node.groups == channels and parts == 1 and not any(dtypes[4:]):
+        return Call(_channel_coefficients(dtypes[:4]), job, grain=LANES)
+    return Call(_coefficients(dtypes), job)
+
+
+@routine
+def _channel_coefficients(
+    dtypes: tuple[DType | None, ...], /, own: Value, addresses: Value, start: Value, count: Value
+) -> None:
+    """Where each channel has one mean and one variance, as a batch norm's running ones. In float64."""
+    job, lanes = read(_Coefficients, own), LANES // 2
+    for done, some in vectors(count, lanes):
+        channel = start + done
+        mean, variance, weight, bias = (
+            Access(dtype)
+            .read(entry(addresses, table.buffer) + channel * dtype.itemsize, 0, lanes, some)
+            .cast("fpext", "double")
+            if dtype
+            else constant(Type("double", lanes), absent)
+            for table, dtype, absent in zip(job.tables, dtypes, (0, 0, 1, 0), strict=False)
+        )
+        deviation = intrinsic(f"sqrt.{mean.type.suffix}", mean.type, variance + as_double(job.eps))
+        scale = (weight / deviation).cast("fptrunc", "float")
+        shift = (bias - mean * scale.cast("fpext", "double")).cast("fptrunc", "float")
+        for buffer, value in ((job.scales, scale), (job.shifts, shift)):
+            store(entry(addresses, buffer) + channel * FLOAT_BYTES, value, some)
 
 
 @routine
 def _coefficients(
     dtypes: tuple[DType | None, ...], /, own: Value, addresses: Value, start: Value, count: Value
 ) -> None:
-    """In float64. There are few, so it uses no vectors."""
+    """In float64, and without vectors."""
     job = read(_Coefficients, own)
 
     def reader(table: _Table, dtype: DType | None, absent: float) -> Callable[[Word, Value], Value]:
