@@ -95,7 +95,13 @@ class PatchGemm(Node):
         )
 
     def _applying_seconds(self, device: Device) -> float:
-        return prologue_seconds(self.prologue, self.staged_values, device) if self.prologue else 0.0
+        if not self.prologue:
+            return 0.0
+        staging = self.patching.method.slides_in_place * self.staged_values / LANES
+        return (
+            prologue_seconds(self.prologue, self.staged_values, device)
+            + staging * device.cpu_costs.values.vector_seconds
+        )
 
     def cpu_call(self) -> "Call":
         from graphconv.nodes.cpu.kernels.patches import call
@@ -182,6 +188,8 @@ def _moving_seconds(patching: Patching, source: Tile, points: float, columns: in
     source_layers, target_layers = (
         (method.whole.sources, method.whole.matrices) if method.lanewise else (1, 1)
     )
+    if method.slides_in_place:
+        source = Tile(0, 0)
     staging = source_layers * cost.box_seconds(
         device,
         lines=source.points / patching.stagings[-1].length,

@@ -277,6 +277,13 @@ class Method:
         )
 
     @cached_property
+    def slides_in_place(self) -> bool:
+        """Unless it has a prologue. Its windows may leave the source, but its vectors must be whole."""
+        source = self.problem.sources[0]
+        is_plain = source.dtype is DType.FLOAT32 and source.strides[1] == 1
+        return self.slides and is_plain and self.padded_columns == self.whole.columns
+
+    @cached_property
     def reads_in_place(self) -> bool:
         """Whether the source is float32 with its channels side by side, and no window leaves it.
 
@@ -355,12 +362,14 @@ class Patching:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """The two tiles, a table with an offset for each point, and what packing takes."""
+        """The two tiles, a table of the points or of the rows that slide, and what packing takes."""
         return self.source_tile.size + self.target_tile.size + self.table_bytes + sum(self.packing_bytes)
 
     @property
     def table_bytes(self) -> int:
-        return round_up(8 * self.target_tile.points, CACHE_LINE)
+        method, width = self.method, self.patch[-1]
+        in_a_line = method.taps // method.axes[-1].filter_size if method.slides else width
+        return round_up(8 * self.target_tile.points // width * in_a_line, CACHE_LINE)
 
     @property
     def keeps_filters(self) -> bool:

@@ -8,13 +8,18 @@ from graphconv.nodes.cpu.code.language import (
     Variable,
     Word,
     branches,
+    constant,
     digits,
+    dot,
+    entry,
     least,
     load,
     loop,
     most,
+    nest,
     pieces,
     select,
+    set_entry,
     store,
     sum_of_lanes,
     when,
@@ -29,7 +34,7 @@ from graphconv.nodes.cpu.routines.products import (
     panel_columns,
 )
 from graphconv.nodes.cpu.routines.raw_filters import fetching_next, stage_filters
-from graphconv.nodes.cpu.routines.sliding import run_slider
+from graphconv.nodes.cpu.routines.sliding import Lines, run_slider
 
 
 @routine
@@ -37,7 +42,6 @@ def convolution(
     terms: Terms, dots: bool, packs: bool, /, own: Value, addresses: Value, start: Value, count: Value
 ) -> None:
     job = read(Job, own)
-    blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
     together = LANES if dots else 2 if terms in (Terms.PAIRED, Terms.TWINNED) else 1
     term_bytes = FLOAT_BYTES * (1 + (terms is Terms.TWINNED))
     depth, term_step = job.sources.whole // together, job.channel_step * together
@@ -46,9 +50,7 @@ def convolution(
         work: Work, patch: Value, phase: Phase, packed: Value | None = None, ahead: Word = 0, stages: Word = 0
     ) -> None:
         firsts, lengths = work.patch(patch)
-        # Sliding takes whole lines of a patch, and what lies beyond the target is not stored.
-        lengths[3] = select(job.slider.differs(0), job.axes[3].patch, lengths[3])
-        rows = work.list_offsets([*lengths[:3], select(job.slider.differs(0), 1, lengths[3])])
+        rows = work.list_offsets(lengths)
         stretch = most(phase.taps // most(phase.stretches, 1), 1) * depth
         before = (phase.first_piece * job.padded_columns + work.column * phase.taps) * depth * term_bytes
         for windows, sums, filters in work.each_matrix(work.staged(firsts, phase)):
@@ -62,12 +64,8 @@ def convolution(
                 continue
             if dots:
                 _dot_products(job, product._replace(b=filters + phase.first_piece * depth * CACHE_LINE))
-                continue
-            for slides in branches(job.slider.differs(0)):
-                if slides:
-                    run_slider(job.slider, product._replace(depth=lengths[3], a_step=job.source_pitch))
-                else:
-                    multiply(job.multiplier, product)
+            else:
+                multiply(job.multiplier, product)
         work.move_target(firsts, lengths, phase)
 
     for unit in loop(start, start + count):
@@ -84,9 +82,68 @@ def convolution(
             for patch in work.patches_of(part):
                 convolve(work, patch, phase, packed, next_block - packed)
             continue
-        slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
-        work = Work(job, addresses, select(blocks_lead, slow, fast), terms is Terms.LANEWISE and not dots)
-        convolve(work, select(blocks_lead, fast, slow), read(Phase, job.phases, index))
+        block, patch, phase = _unit(job, unit)
+        convolve(Work(job, addresses, block, terms is Terms.LANEWISE and not dots), patch, phase)
+
+
+@routine
+def sliding_convolution(own: Value, addresses: Value, start: Value, count: Value) -> None:
+    """It takes whole lines of a patch, and what lies beyond the target is not stored."""
+    job = read(Job, own)
+    width = job.axes[-1]
+    for unit in loop(start, start + count):
+        block, patch, phase = _unit(job, unit)
+        work = Work(job, addresses, block, True)
+        firsts, lengths = work.patch(patch)
+        lengths[3], corner, tile = width.patch, work.source_corner(firsts, phase), work.source_tile
+        in_source, in_tile = (
+            (corner[3], width.source_size, width.source_step),
+            (0, width.staged, job.source_pitch),
+        )
+        for in_place in branches(job.in_place.differs(0)):
+            if in_place:
+                for offset in loop(0, work.padded_columns * FLOAT_BYTES, 4 * FLOAT_BYTES):
+                    store(tile + offset, constant(Type("float", 4), 0))
+            else:
+                work.staged(firsts, phase)
+            lines = Lines(
+                work.table, _list_rows(work, corner, lengths, phase, in_place), phase.stretches, width.patch,
+                *(in_source if in_place else in_tile),
+                zeros=tile, weights=entry(addresses, job.held) + work.column * phase.taps * FLOAT_BYTES,
+                columns=work.padded_columns, sums=work.target_tile, pitch=job.target_pitch,
+            )  # fmt: skip
+            run_slider(job.slider, lines)
+        work.move_target(firsts, lengths, phase)
+
+
+def _unit(job: Job, unit: Value) -> tuple[Value, Value, Phase]:
+    """Its block, its patch and its phase."""
+    blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
+    slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
+    return select(blocks_lead, slow, fast), select(blocks_lead, fast, slow), read(Phase, job.phases, index)
+
+
+def _list_rows(work: Work, corner: list[Value], lengths: list[Value], phase: Phase, in_place: bool) -> Value:
+    """Fills the table for the slider, and counts the lines."""
+    job, axes, listed = work.job, work.job.axes[:3], Variable(0)
+    for line in nest(lengths[:3]):
+        for row in loop(0, phase.stretches):
+            address = (
+                work.source_tile + dot(line, [axis.point_step for axis in axes]) + entry(phase.offsets, row)
+            )
+            if in_place:
+                within = 0, entry(job.filter_rows, 2 * row), entry(job.filter_rows, 2 * row + 1)
+                place = [
+                    corner[index] + line[index] * axis.stride + within[index]
+                    for index, axis in enumerate(axes)
+                ]
+                address = entry(work.addresses, job.source) + work.column * FLOAT_BYTES
+                address += dot(place, [axis.source_step for axis in axes])
+                for own, axis in zip(place, axes, strict=True):
+                    address = select((own >= 0) & (own < axis.source_size), address, 0)
+            set_entry(work.table, listed.value, address)
+            listed.value += 1
+    return lengths[0] * lengths[1] * lengths[2]
 
 
 def _raw_products(work: Work, product: Product, stages: Value) -> None:

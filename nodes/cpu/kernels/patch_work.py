@@ -34,6 +34,7 @@ class Axis(NamedTuple):
     stride: Word  # in the source, from point to point
     spacing: Word  # in the target
     staged: Word  # the length of a run in the source's tile
+    source_size: Word
     point_step: Word  # in bytes, where the product reads
     source_step: Word  # in bytes, in the source
 
@@ -73,7 +74,8 @@ class Job(NamedTuple):
     source_boxes: Word
     target_boxes: Word
     multiplier: Multiplier
-    slider: Word  # or 0
+    slider: Word
+    filter_rows: Word  # for the slider, each as its depth and height in the window
     axes: tuple[Axis, Axis, Axis, Axis]
     matrices: Channels
     sources: Channels
@@ -136,12 +138,16 @@ class Work:
             self.column + self.columns
         ) * packing.column_bytes
 
+    def source_corner(self, firsts: Sequence[Value], phase: Phase) -> list[Value]:
+        return [
+            first * axis.stride + low
+            for first, axis, low in zip(firsts, self.job.axes, phase.origin, strict=True)
+        ]
+
     def staged(self, firsts: Sequence[Value], phase: Phase) -> Value:
         """Where the product finds the first point's window."""
         job, tile = self.job, self.source_tile
-        corner = [
-            first * axis.stride + low for first, axis, low in zip(firsts, job.axes, phase.origin, strict=True)
-        ]
+        corner = self.source_corner(firsts, phase)
         box = corner, [axis.staged for axis in job.axes]
         if self.lanewise:
             for layer in loop(0, self.sources):

@@ -14,7 +14,7 @@ from graphconv.nodes.cpu.code.language import (
 )
 from graphconv.nodes.cpu.code.records import Call
 from graphconv.nodes.cpu.kernels.filters import mover
-from graphconv.nodes.cpu.kernels.patch_convolution import convolution
+from graphconv.nodes.cpu.kernels.patch_convolution import convolution, sliding_convolution
 from graphconv.nodes.cpu.kernels.patch_gradient import weight_gradient
 from graphconv.nodes.cpu.kernels.patch_work import Axis, Channels, Job, Packing
 from graphconv.nodes.cpu.layout import LANES, four_axes, itemsize
@@ -75,7 +75,8 @@ def call(node: PatchGemm) -> Call:
     else:
         products = multiplier(form.padded_columns, method.totals, terms)
     source_boxes: Word = 0
-    if not method.reads_in_place:
+    in_place = method.reads_in_place or (method.slides_in_place and not node.prologue)
+    if not in_place:
         reaches = [
             Reach(axis.source_size, *own[1:4]) for axis, own in zip(method.axes, stagings, strict=True)
         ]
@@ -91,7 +92,7 @@ def call(node: PatchGemm) -> Call:
         method.axes, patching.patch, patching.patch_counts, stagings, steps.points, source_steps, strict=True
     )
     sample, depth, height, width = (
-        Axis(axis.points, patch, count, axis.point_step, axis.phases, staging.length, *own)
+        Axis(axis.points, patch, count, axis.point_step, axis.phases, staging.length, axis.source_size, *own)
         for axis, patch, count, staging, *own in axes
     )
     matrices, sources, columns = map(Channels, whole, patching.block, patching.block_counts)
@@ -111,6 +112,7 @@ def call(node: PatchGemm) -> Call:
         ),
         multiplier=products,
         slider=slider,
+        filter_rows=_filter_rows(patching) if method.slides else 0,
         axes=(sample, depth, height, width),
         matrices=matrices,
         sources=sources,
@@ -122,7 +124,7 @@ def call(node: PatchGemm) -> Call:
         parts=patching.parts,
         # Threads take runs of units, and so share out whichever operand is the larger.
         blocks_lead=node.factor.spec.nbytes > node.source.spec.nbytes,
-        in_place=method.reads_in_place,
+        in_place=in_place,
         channel_step=steps.channel,
         source_bytes=patching.source_tile.size,
         target_bytes=patching.target_tile.size,
@@ -138,7 +140,12 @@ def call(node: PatchGemm) -> Call:
         else RawFilters(),
     )
     return Call(
-        weight_gradient(terms) if method.sums_points else convolution(terms, method.dots, method.packs), job
+        weight_gradient(terms)
+        if method.sums_points
+        else sliding_convolution()
+        if method.slides
+        else convolution(terms, method.dots, method.packs),
+        job,
     )
 
 
@@ -179,6 +186,15 @@ def _phases(patching: Patching, steps: _Steps) -> Iterator[tuple[Word, ...]]:
             offsets = _merged(offsets, method.whole.sources * steps.channel)
         yield place, origin, len(taps), len(offsets), offsets, first_piece
         first_piece += len(taps)
+
+
+def _filter_rows(patching: Patching) -> list[tuple[int, int]]:
+    """How far each lies into its window, in depth and height."""
+    (phase,), (_, depth, height, width) = phases_of(patching.method.axes), patching.method.axes
+    return [
+        (ranks[1] * abs(depth.source_step), ranks[2] * abs(height.source_step))
+        for _, ranks in phase.taps[:: width.filter_size]
+    ]
 
 
 def _merged(offsets: list[int], tap_bytes: int) -> list[int]:
