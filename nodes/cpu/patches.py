@@ -174,7 +174,8 @@ def _product_seconds(patching: Patching, points: float, columns: int, device: De
     elif method.dots:
         matrices, depth, columns, lanewise = method.whole.columns, depth // LANES, LANES, True
     elif method.staged_terms:
-        matrices, taps, depth = method.taps * depth / method.staged_terms, 1, method.staged_terms
+        matrices = ceil_div(method.taps * depth, method.staged_terms)  # each run is a product
+        taps, depth = (taps, depth) if matrices == 1 else (1, ceil_div(method.taps * depth, matrices))
     elif method.filter_form().has_twins:
         depth, columns = depth // 2, 2 * columns
     return matrices * cost.product_seconds(

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,8 +106,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-@contextlib.contextmanager
-def crew_of(workers: int, *, beside_pytorch: bool = False) -> Iterator[Crew]:
+def walk(steps: int, count: int, run: int, workers: int, beside_pytorch: bool) -> None:
     """Threads are started on demand and kept. Runs that overlap have a crew each.
 
     PyTorch's threads spin for milliseconds after each of its operations, and would take half of every core.
@@ -122,7 +121,7 @@ def crew_of(workers: int, *, beside_pytorch: bool = False) -> Iterator[Crew]:
         crew = kind()
     try:
         crew.grow(workers)
-        yield crew
+        crew.walk(steps, count, run)
     finally:
         idle.append(crew)
 

@@ -2,16 +2,14 @@
 
 import contextlib
 import copy
-import functools
 import importlib.metadata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.core.errors import InvalidValueError
-from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.planning.probing.gathering import Probes
 from graphconv.planning.schedule import Arena, Schedule
@@ -24,6 +22,7 @@ from graphconv.runtime.cpu.memory import (
     HostBlock,
     Workspace,
     allocate,
+    new_array,
     view,
 )
 from graphconv.runtime.cpu.programs import Program
@@ -40,6 +39,8 @@ _ANYWHERE, _WORKSPACE = range(2)
 # A thread may go without a core for a scheduler's whole turn. Samples that lie this far apart show that in
 # their spread, where samples in a row would all agree on a wrong time.
 _LEAST_REPEAT_SECONDS = 5e-3
+
+_UNSHARED = contextlib.nullcontext()
 
 _Arrays = dict[Buffer, NDArray[Any]]
 
@@ -73,9 +74,10 @@ class CpuExecutor(Executor):
                 "run: stream= orders work on a GPU, and this plan is for the CPU: "
                 'leave it out, or plan with device="cuda"'
             )
-        arrays, leader = self._arrays(arguments), arguments.leader
-        with self._regions(arrays, arguments) as regions:
-            beside_pytorch = leader is not None and leader.kind.brings_threads
+        (arrays, addresses), leader = self._arrays(arguments), arguments.leader
+        beside_pytorch = leader is not None and leader.kind.brings_threads
+        with self._lock_for(arguments):
+            regions = self._regions(addresses, arguments)
             self._program.run(regions, beside_pytorch=beside_pytorch, shows_progress=self._is_long)
 
         results = {}
@@ -106,8 +108,9 @@ class CpuExecutor(Executor):
     def time(self, arguments: Arguments, repeats: int, labels: Mapping[str, str] | None = None) -> Timings:
         from graphconv.runtime.cpu.pace import pace_seconds  # with the planner, which a run does without
 
-        arrays, totals, paces, by_node = self._arrays(arguments), [], [], []
-        with self._regions(arrays, arguments) as regions:
+        (_kept, addresses), totals, paces, by_node = self._arrays(arguments), [], [], []
+        with self._lock_for(arguments):
+            regions = self._regions(addresses, arguments)
             self._program.run(regions)
             for _ in range(repeats):
                 stopwatch = Stopwatch()
@@ -128,39 +131,38 @@ class CpuExecutor(Executor):
             versions={"numpy": np.__version__, "llvmlite": importlib.metadata.version("llvmlite")},
         )
 
-    def _arrays(self, arguments: Arguments) -> _Arrays:
-        """The outputs, and those inputs that are not read where their views say. Each lies as planned."""
+    def _arrays(self, arguments: Arguments) -> tuple[_Arrays, list[int]]:
+        """The outputs, and those inputs that are not read where their views say. And every one's address."""
         arrays: _Arrays = {}
+        addresses = []
         for port, argument in zip(self._signature.inputs, arguments.inputs, strict=True):
+            address = argument.view.address
             # A model's weights are hundreds of inputs, and NumPy's view of each would take microseconds.
-            if argument.as_planned and argument.kind.has_exact_views:
-                continue
-            array = argument.kind.to_numpy(argument.array)
-            if _is_usable_in_place(argument):
-                arrays[port.buffer] = array
-            else:
-                arrays[port.buffer] = _new_array(port.buffer, f"a copy of {argument.label}")
-                np.copyto(arrays[port.buffer], array)
+            if not (argument.as_planned and argument.kind.has_exact_views):
+                array = arrays[port.buffer] = argument.kind.to_numpy(argument.array)
+                if _is_usable_in_place(argument):
+                    address = array.ctypes.data
+                else:
+                    arrays[port.buffer], address = new_array(port.spec, f"a copy of {argument.label}")
+                    np.copyto(arrays[port.buffer], array)
+            addresses.append(address)
         for name, buffer in self._schedule.outputs.items():
             given = arguments.outputs.get(name)
             if given is not None and _is_usable_in_place(given):
-                arrays[buffer] = given.kind.to_numpy(given.array)
+                array = given.kind.to_numpy(given.array)
+                arrays[buffer], address = array, array.ctypes.data
             else:
-                arrays[buffer] = _new_array(buffer, f"output {name!r}")
-        return arrays
+                arrays[buffer], address = new_array(buffer.spec, f"output {name!r}")
+            addresses.append(address)
+        return arrays, addresses
 
-    @contextlib.contextmanager
-    def _regions(self, arrays: _Arrays, arguments: Arguments) -> Iterator[list[int]]:
-        """Their addresses, with the workspace held for as long as they are in use."""
-        inputs = zip(self._signature.inputs, arguments.inputs, strict=True)
-        addresses = {port.buffer: argument.view.address for port, argument in inputs}
-        addresses |= {buffer: array.ctypes.data for buffer, array in arrays.items()}
-        given = [addresses[buffer] for buffer in self._given]
-        if (workspace := arguments.workspace) is not None:
-            yield [0, workspace.low, *given]
-            return
-        with self._workspace.lock:
-            yield [0, self._workspace.address(self._schedule.workspace.size), *given]
+    def _lock_for(self, arguments: Arguments) -> contextlib.AbstractContextManager[Any]:
+        return self._workspace.lock if arguments.workspace is None else _UNSHARED
+
+    def _regions(self, addresses: list[int], arguments: Arguments) -> list[int]:
+        """For as long as that lock is held."""
+        own = arguments.workspace
+        return [0, own.low if own else self._workspace.address(self._schedule.workspace.size), *addresses]
 
 
 class _HostReadout(Readout):
@@ -201,14 +203,3 @@ def _copy_in(arrays: Mapping[Buffer, NDArray[Any]], arena: Arena, memory: Bytes)
 def _is_usable_in_place(argument: Argument) -> bool:
     # Strides that are not whole elements look planned once they are divided by the element's size.
     return argument.as_planned and argument.kind.to_numpy(argument.array).flags.aligned
-
-
-def _new_array(buffer: Buffer, purpose: str) -> NDArray[Any]:
-    size, shape, dtype, strides = _form(buffer.spec)
-    return np.ndarray(shape, dtype, allocate(size, purpose, "use a smaller batch"), 0, strides)
-
-
-@functools.lru_cache(maxsize=256)
-def _form(spec: TensorSpec) -> tuple[int, Shape, np.dtype[Any], Shape]:
-    """A short run would notice the time that these take."""
-    return spec.nbytes, spec.shape, spec.dtype.numpy, spec.byte_strides

@@ -1,5 +1,7 @@
 """Host allocations."""
 
+import ctypes
+import functools
 import os
 import threading
 import weakref
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from graphconv.core.errors import OutOfMemoryError
 from graphconv.core.sizes import format_bytes
-from graphconv.core.tensors import TensorSpec
+from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import ALIGNMENT
 from graphconv.runtime.shared_constants import Block
 
@@ -21,12 +23,31 @@ FEWER_CONSTANTS = "plan with a constant_limit, or with a smaller tile in algorit
 
 def allocate(size: int, purpose: str, mend: str, *, clears: bool = False) -> Bytes:
     """Bytes that start on a cache line, so that no vector straddles two."""
+    memory, start, _ = _with_slack(size, purpose, mend, clears)
+    return memory[start : start + size]
+
+
+def new_array(spec: TensorSpec, purpose: str) -> tuple[NDArray[Any], int]:
+    """With its address, for which NumPy is slow to ask."""
+    size, shape, dtype, strides = _form(spec)
+    memory, start, address = _with_slack(size, purpose, "use a smaller batch", False)
+    return np.ndarray(shape, dtype, memory, start, strides), address
+
+
+@functools.lru_cache(maxsize=256)
+def _form(spec: TensorSpec) -> tuple[int, Shape, np.dtype[Any], Shape]:
+    """A short run would notice the time that these take."""
+    return spec.nbytes, spec.shape, spec.dtype.numpy, spec.byte_strides
+
+
+def _with_slack(size: int, purpose: str, mend: str, clears: bool) -> tuple[Bytes, int, int]:
+    """The memory, and its first aligned byte as an offset and as an address."""
     try:
         memory = (np.zeros if clears else np.empty)(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
         raise OutOfMemoryError(f"the host has no {format_bytes(size)} free for {purpose}: {mend}") from None
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return memory, -address % ALIGNMENT, address + -address % ALIGNMENT
 
 
 def view(memory: Bytes, spec: TensorSpec, offset: int = 0) -> NDArray[Any]:
@@ -56,6 +77,7 @@ class Workspace:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._memory: Bytes = np.empty(0, np.uint8)
+        self._address = 0
         _workspaces.add(self)
 
     def address(self, size: int) -> int:
@@ -65,7 +87,8 @@ class Workspace:
             self._memory = allocate(
                 size, "the workspace", "plan with a workspace_limit, or use a smaller batch"
             )
-        return self._memory.ctypes.data
+            self._address = self._memory.ctypes.data
+        return self._address
 
     def release(self) -> None:
         """The next run allocates again."""

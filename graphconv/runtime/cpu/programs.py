@@ -1,5 +1,6 @@
 """A schedule's steps as tables for a crew. Only the addresses of a few regions change from run to run."""
 
+import array
 import ctypes
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.base import Buffer, Memory, Step
 from graphconv.nodes.cpu.code.records import Call, Tables
 from graphconv.nodes.pointwise.copying import unrolled
-from graphconv.runtime.cpu.crews import crew_of
+from graphconv.runtime.cpu import crews
 from graphconv.runtime.cpu.memory import view
 from graphconv.runtime.cpu.walking import NodeEntry, RegionOffset, StepEntry
 from graphconv.runtime.progress import progress_bar
@@ -93,13 +94,13 @@ class Program:
     ) -> Iterator[str | None]:
         """It yields after each native stretch, and after each call of a node in Python, with its name."""
         timers = (0, 0) if ticks is None else (ticks.ctypes.data, ticks.shape[1])
-        words = (ctypes.c_int64 * (3 + len(regions)))(0, *timers, *regions)
-        run = ctypes.addressof(words)
-        words[0] = run + 3 * ctypes.sizeof(ctypes.c_int64)
+        # A model's weights are hundreds of regions, which ctypes would convert one by one.
+        words = array.array("q", (0, *timers, *regions))
+        run = words.buffer_info()[0]
+        words[0] = run + 3 * words.itemsize
         for part in self._parts:
             if isinstance(part, _Stretch):
-                with crew_of(self._workers, beside_pytorch=beside_pytorch) as crew:
-                    crew.walk(*part, run)
+                crews.walk(*part, run, self._workers, beside_pytorch)
                 yield None
                 continue
             memory = Memory({buffer: self._array(buffer, regions) for buffer in part.buffers})

@@ -1,5 +1,6 @@
 """Pooling, interpolation and padding, in vectors across the channels or else along the rows."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from graphconv.core.dtypes import DType
-from graphconv.ir.axis_maps import AxisMap
+from graphconv.ir.axis_maps import AxisMap, Shift
 from graphconv.nodes.cpu.code import compiling
 from graphconv.nodes.cpu.code.compiling import routine
 from graphconv.nodes.cpu.code.elements import Access, Spacing, spread, stored_type, widened
@@ -48,6 +49,7 @@ _TOGETHER = 4
 # A larger result would leave the caches before anything reads it.
 _LEAST_STREAMED_BYTES = 16 << 20
 _AHEAD_BYTES = 4096
+_SHORTEST_RUN = 8  # in values, on average
 _ROW_LANES = 8
 _WINDOW = 2 * _ROW_LANES
 
@@ -77,6 +79,22 @@ class _Job(NamedTuple):
     fill: Word
 
 
+class _Run(NamedTuple):
+    """Outputs of a row whose sources follow one another."""
+
+    start: Word
+    end: Word
+    source: Word  # of the first, or -1 if they have none
+
+
+class _Copy(NamedTuple):
+    job: _Job
+    runs: Word
+    run_count: Word
+    planes: Word
+    values: Word  # of a point in a plane
+
+
 class _Taps(NamedTuple):
     """Of one output on one axis, or of a vector of them."""
 
@@ -103,12 +121,38 @@ def call(node: Resample) -> Call:
     job = _Job(node.x, node.y, x, y, channels, (depth, height, width), float(node.factor), float(node.fill))
     source, result = node.x.spec.dtype, node.y.spec.dtype
     is_planar = channels == 1 or result.itemsize != y.channel
+    if (runs := _runs_of(node, x, y, is_planar)) is not None:
+        accesses = Access(source), Access(result)
+        return Call(
+            _in_runs(*accesses),
+            _Copy(job, runs, len(runs), *((channels, 1) if is_planar else (1, channels))),
+            grain=width.outputs,
+        )
     if is_planar and width.outputs >= min(channels, _ROW_LANES):
         accesses = Access.of(source, x.points[-1]), Access.of(result, y.points[-1])
         return Call(_along_rows(*accesses, node.takes_maximum), job, grain=width.outputs)
     accesses = Access.of(source, x.channel), Access.of(result, y.channel)
     streams = result is DType.FLOAT32 and node.y.spec.nbytes >= _LEAST_STREAMED_BYTES
     return Call(_across_channels(*accesses, node.takes_maximum, streams), job)
+
+
+def _runs_of(node: Resample, x: Strides, y: Strides, is_planar: bool) -> list[_Run] | None:
+    """For padding, where the rows are dense and most of each is copied in one piece."""
+    values = 1 if is_planar else node.x.spec.shape[1]
+    is_dense = all(
+        steps.points[-1] == values * each.spec.dtype.itemsize
+        and (is_planar or steps.channel == each.spec.dtype.itemsize)
+        for steps, each in ((x, node.x), (y, node.y))
+    )
+    if not (is_dense and node.factor == 1 and all(isinstance(axis, Shift) for axis in node.axes)):
+        return None
+    firsts, counts, *_ = node.axes[-1].taps()
+    sources = np.where(counts > 0, firsts, -1)
+    goes_on = np.where(sources[:-1] < 0, sources[1:] < 0, sources[1:] == sources[:-1] + 1)
+    starts = [0, *(np.flatnonzero(~goes_on) + 1), len(sources)]
+    if (len(starts) - 1) * _SHORTEST_RUN > len(sources) * values:
+        return None
+    return [_Run(start, end, sources[start]) for start, end in itertools.pairwise(starts)]
 
 
 def _axis(axis: AxisMap) -> _Axis:
@@ -175,6 +219,35 @@ def _joined(total: Value, value: Value, weight: Value, takes_maximum: bool) -> V
     if takes_maximum:
         return select(value.differs(value), value, most(value, total))
     return multiply_add(value, weight, total)
+
+
+@routine
+def _in_runs(
+    source: Access, result: Access, /, own: Value, addresses: Value, start: Value, count: Value
+) -> None:
+    copy, lanes = read(_Copy, own), compiling.target.lanes
+    job, x_size, y_size = copy.job, itemsize(source.dtype), itemsize(result.dtype)
+    fill = as_value(as_double(job.fill).cast("fptrunc", "float"), Type("float", lanes))
+    for plane, row in (
+        (each, row) for each in loop(0, copy.planes) for row in _rows(job, addresses, start, count)
+    ):
+        _, plane_step, row_step, _ = job.x_strides.points
+        line = (
+            row.x + plane * job.x_strides.channel + row.depth.first * plane_step + row.height.first * row_step
+        )
+        for index in loop(0, copy.run_count):
+            run = read(_Run, copy.runs, index)
+            first = most(run.start, row.first)
+            values = most(least(run.end, row.first + row.points) - first, 0) * copy.values
+            x = line + (run.source + first - run.start) * copy.values * x_size
+            y = row.y + plane * job.y_strides.channel + first * copy.values * y_size
+            for is_copied in branches((run.source >= 0) & (row.depth.number * row.height.number > 0)):
+                for place, some in vectors(values, lanes):
+                    prefetch(y + place * y_size + _AHEAD_BYTES)
+                    if is_copied:
+                        prefetch(x + place * x_size + _AHEAD_BYTES)
+                    value = source.read(x + place * x_size, 0, lanes, some) if is_copied else fill
+                    result.write(y + place * y_size, 0, value, some)
 
 
 @routine

@@ -160,7 +160,7 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
         printer(each, entry(job.numbers, index), LANES) for index, each in enumerate(form.expressions)
     ]
     line_length = entry(job.inner.sizes, 0)
-    ahead = line_length * along[0] if form.side_by_side else _AHEAD_BYTES
+    height = entry(job.outer.sizes, 0)
 
     def walk(corners: list[Value], rows: Value | None) -> Iterator[tuple[list[Value], Value, Value | None]]:
         """Each vector's addresses, its places in the rows, and its count."""
@@ -190,14 +190,22 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
         source = DType.FLOAT32 if values.type.is_float else DType.INT32
         result.store(address, steps[-1], converted(values, source, result.dtype), some)
 
-    def reduce(corners: list[Value], rows: Value | None) -> None:
+    def fetched(address: Value, place: Value, row: Value) -> Value:
+        """Rows that lie side by side fetch the next plane, and if it is dense do so from end to end."""
+        if not form.side_by_side:
+            return address + _AHEAD_BYTES
+        in_order = row * steps[0] * (line_length - 1) + place * (LANES * steps[0] - along[0])
+        ahead = line_length * along[0] + select(along[0].equals(height * steps[0]), in_order, 0)
+        return address + select(job.outer.axes > 1, ahead, 0)
+
+    def reduce(corners: list[Value], rows: Value | None, row: Value) -> None:
         totals: list[Value] = []
         for reducer in form.reducers:
             divisor = job.length.cast("sitofp", "double") if reducer is Reducer.MEAN else 1
             found = _Sum(divisor) if reducer in (Reducer.SUM, Reducer.MEAN) else _Extreme(reducer)
             for at, places, some in walk(corners, rows):
                 if not totals and form.accesses[0].spacing is Spacing.DENSE:
-                    prefetch(at[0] + ahead)
+                    prefetch(fetched(at[0], places.lane(0).cast("zext", "i64"), row))
                 exists = None if some is None or form.side_by_side else first_lanes(some, LANES)
                 found.take(evaluated(totals, at, some), places, exists)
             totals.append(found.result(joins_lanes=not form.side_by_side))
@@ -208,7 +216,7 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
             some = rows if form.side_by_side else as_value(1)
             write(corners[-1], evaluated(totals, corners, some), some)
 
-    done, end, height = Variable(start), start + count, entry(job.outer.sizes, 0)
+    done, end = Variable(start), start + count
     with while_(lambda: done.value < end):
         corners, rows = (
             _moved(bases, job.outer, done.value, 0),
@@ -217,5 +225,9 @@ def _reduce(form: _Form, /, own: Value, addresses: Value, start: Value, count: V
         for row, some in (
             vectors(rows, LANES) if form.side_by_side else ((each, None) for each in loop(0, rows))
         ):
-            reduce([corner + row * step for corner, step in zip(corners, across, strict=True)], some)
+            reduce(
+                [corner + row * step for corner, step in zip(corners, across, strict=True)],
+                some,
+                done.value % height + row,
+            )
         done.value += rows

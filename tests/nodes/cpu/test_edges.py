@@ -11,9 +11,11 @@ import graphconv as gcv
 from graphconv.core.dtypes import DType
 from graphconv.graph import snapshot
 from graphconv.nodes.cpu.code import compiling
+from graphconv.nodes.cpu.raw_products import RawProducts
 from graphconv.numerics.tolerance import SAFETY_FACTOR
+from graphconv.solvers.winograd import cpu as winograd
 from graphconv.verification import reference
-from tests.harness import problem_error
+from tests.harness import normal, problem_error
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 
@@ -72,6 +74,54 @@ def test_filters_packed_apart_or_block_by_block(x_shape, w_shape, geometry, algo
         )
 
 
+def test_filters_that_lie_across_their_columns_are_packed_block_by_block():
+    g = gcv.Graph()
+    w = g.permute(g.input("w", (20, 70, 3, 3)), (1, 0, 2, 3))
+    g.output("y", g.conv(g.input("x", (1, 20, 6, 7)), w))
+    assert_exact(g, algorithm=RAW)
+
+
+@pytest.mark.parametrize(("sources", "targets", "threads"), [(40, 90, 1), (290, 128, 2), (520, 128, 8)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_filters_transformed_in_the_cache_give_the_bits_of_kept_ones(
+    sources, targets, threads, channels_last, monkeypatch
+):
+    monkeypatch.setattr(winograd, "_is_faster_raw", lambda *_: True)
+    options = {"algorithm": "winograd_2x2_fp32", "threads": threads}
+    graph = layer((1, sources, 7, 5), (targets, sources, 3, 3), "float32", channels_last, padding=1)
+    plan = assert_exact(graph, **options)
+    assert isinstance(plan._schedule.nodes[1], RawProducts)
+    x, w = (normal(each.spec.shape, channels_last=channels_last) for each in plan._schedule.inputs.values())
+    g = gcv.Graph()
+    g.output("y", g.conv(g.input("x", x.shape), g.constant("w", w), padding=1))
+    np.testing.assert_equal(plan.run({"x": x, "w": w}), gcv.plan(g, device="cpu", **options).run({"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "geometry"),
+    [
+        ((2, 80, 9, 17), (80, 1, 3, 3), {"padding": (4, 9)}),
+        ((1, 8, 4, 6, 2), (8, 1, 2, 3, 3), {"padding": 1, "dilation": (3, 2, 1), "stride": (2, 3, 1)}),
+    ],
+)
+def test_depthwise_windows_that_leave_a_source_which_is_read_in_place(x_shape, w_shape, geometry):
+    graph = layer(x_shape, w_shape, "float32", True, groups=w_shape[0], **geometry)
+    assert (
+        assert_exact(graph, algorithm="direct_rows", threads=3)
+        ._schedule.nodes[-1]
+        .patching.method.slides_in_place
+    )
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "circular"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_padding_copies_its_rows_in_runs(mode, channels_last):
+    g = gcv.Graph()
+    x = g.input("x", (2, 19, 45, 70), channels_last=channels_last)
+    g.output("y", g.pad(x, (3, 2, 1, 4), mode=mode))
+    assert_exact(g, threads=3)
+
+
 @pytest.mark.parametrize(("sources", "targets"), [(8, 8), (6, 7), (4, 4), (2, 3), (3, 8), (60, 5)])
 def test_narrow_groups(sources, targets):
     graph = layer((2, 5 * sources, 6, 7), (5 * targets, sources, 3, 3), "float32", True, groups=5, padding=1)
@@ -79,13 +129,17 @@ def test_narrow_groups(sources, targets):
 
 
 def test_only_weights_that_are_inputs_are_packed_within_the_product():
-    def variant(constant):
-        g, shape = gcv.Graph(), (2048, 512, 1, 1)
+    def plan(constant, shape, side, **options):
+        g = gcv.Graph()
         w = g.constant("w", shape=shape) if constant else g.input("w", shape)
-        g.output("y", g.conv(g.input("x", (1, 512, 7, 7), channels_last=True), w))
-        return gcv.plan(g, device="cpu", threads=2).explain()[0].variant
+        g.output("y", g.conv(g.input("x", (1, shape[1], side, side), channels_last=True), w))
+        return gcv.plan(g, device="cpu", threads=2, **options)
 
-    assert (variant(True), variant(False)) == (PACKED[0], RAW)
+    for constant in (True, False):
+        assert plan(constant, (2048, 512, 1, 1), 7).explain()[0].variant == (PACKED[0] if constant else RAW)
+        nodes = plan(constant, (256, 256, 3, 3), 16, algorithm="winograd")._schedule.nodes
+        assert any(isinstance(node, RawProducts) for node in nodes) != constant
+    assert plan(True, (32, 3, 3, 3), 112, algorithm="implicit_gemm").explain()[0].variant == PACKED[0]
 
 
 @pytest.mark.skipif(not compiling.target.has("amx-bf16"), reason="needs AMX")

@@ -235,3 +235,13 @@ g.output("y", g.conv(g.input("x", (1, 8, 9, 9), "float32"), g.constant("w", shap
 gcv.plan(g, device="cpu").explain()
 assert "llvmlite" not in sys.modules
 """)
+
+
+def test_the_sigmoid_is_within_two_units_in_the_last_place():
+    x = np.linspace(-87, 25, 100_001, dtype=np.float32)
+    exact = {0: 0.5, 18: 1, np.inf: 1, -104: 0, -1e30: 0, -np.inf: 0, np.nan: np.nan}
+    g = gcv.Graph()
+    g.output("y", g.sigmoid(g.input("x", (x.size + len(exact),))))
+    y = gcv.plan(g, device="cpu").run({"x": np.append(x, np.float32(list(exact)))})["y"]
+    np.testing.assert_allclose(y[: x.size], 1 / (1 + np.exp(-x.astype(np.float64))), rtol=2**-22)
+    np.testing.assert_equal(y[x.size :], list(exact.values()))
