@@ -123,7 +123,7 @@ def as_matrices(w: Buffer, problem: ConvProblem, *, lanewise: bool = False) -> B
 def as_one_line(w: Buffer) -> Buffer | None:
     """Where each filter lies end to end with the next source's, they are one line, and can be transposed."""
     line = w.spec.reshaped((*w.spec.shape[:2], math.prod(w.spec.shape[2:]), 1, 1, 1))
-    return line and w.view(line.shape, line.strides)
+    return w.view(line.shape, line.strides) if line else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -46,7 +46,7 @@ def _with_slack(size: int, purpose: str, mend: str, clears: bool) -> tuple[Bytes
         memory = (np.zeros if clears else np.empty)(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
         raise OutOfMemoryError(f"the host has no {format_bytes(size)} free for {purpose}: {mend}") from None
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     return memory, -address % ALIGNMENT, address + -address % ALIGNMENT
 
 

@@ -61,12 +61,19 @@ def arrange(
         return _in_domain(steps, domain, scaling)
     threads = _useful_threads(conv.problem, tiling, device)
     rows = slice_tiles or _preferred_rows(conv.problem, tiling, device)
+    is_raw = not (conv.keeps_filters or slice_tiles) and _is_faster_raw(conv.problem, tiling, device)
     if in_flight < tiling.tiles:
-        threads = min(threads, in_flight)
-        return _in_slices(conv, tiling, device, threads, min(rows, in_flight // threads))
-    if not (conv.keeps_filters or slice_tiles) and _is_faster_raw(conv.problem, tiling, device):
-        return _with_raw_filters(conv, tiling, threads)
-    return _stages(conv, tiling, device, threads, rows)
+        fewer = min(threads, in_flight)
+        slicing = tiling, device, fewer, min(rows, in_flight // fewer)
+        # Slices need all of U, which may be more than all the tiles take with raw filters.
+        given = _stand_ins(conv.problem)
+        if not is_raw or _own_bytes(_in_slices(given, *slicing)) < _own_bytes(
+            _with_raw_filters(given, tiling, threads)
+        ):
+            return _in_slices(conv, *slicing)
+    return (
+        _with_raw_filters(conv, tiling, threads) if is_raw else _stages(conv, tiling, device, threads, rows)
+    )
 
 
 def weight_gradient(conv: ConvBuffers, tiling: Tiling, device: Device) -> list[Step]:
@@ -127,7 +134,12 @@ def _is_faster_raw(problem: ConvProblem, tiling: Tiling, device: Device) -> bool
     return sum(step.seconds(device) for step in raw) < sum(step.seconds(device) for step in staged)
 
 
+def _own_bytes(steps: list[Step]) -> int:
+    return sum(buffer.size for buffer in {each for step in steps for each in step.buffers} if buffer.name)
+
+
 def _stand_ins(problem: ConvProblem) -> ConvBuffers:
+    """They have no names."""
     x, w, y = (Buffer("", spec) for spec in (problem.x, problem.w, problem.y))
     return ConvBuffers("", problem, x, w, y, UniqueNames())
 

@@ -9,11 +9,12 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from graphconv.nodes.cpu.code.language import Value, least, multiply_add, select
 
-# Adding it leaves a whole number in a float's low bits, with an exponent's bias.
-_ROUNDER = 1.5 * 2**23 + 127
+# Adding it leaves a whole number in a float's low bits, as the exponent of a quarter of its power of two.
+# A quarter of the denominator has a reciprocal that is never subnormal.
+_ROUNDER = 1.5 * 2**23 + 127 - 2
 _LN2_HIGH = 355 / 512  # its product with an exponent is exact
-# Below, the result would soon be subnormal, and is 0. Above, it rounds to 1.
-_LOWEST, _HIGHEST = -87, 20
+# Below, e^−x soon overflows, and the result is 0. Above, it rounds to 1.
+_LOWEST, _HIGHEST = -88, 20
 # e^−r where r is within half of ln 2, to 3e-9.
 _SERIES = Chebyshev.interpolate(lambda r: math.e**-r, 6, [-0.35, 0.35]).convert(kind=Polynomial).coef
 # Less a float's bits, it gives those of the reciprocal to about 5%.
@@ -29,7 +30,7 @@ def sigmoid(x: Value) -> Value:
     for coefficient in _SERIES[-3::-1]:
         series = multiply_add(series, rest, coefficient)
     scale = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")
-    return select(x < _LOWEST, 0, _reciprocal(multiply_add(series, scale, 1)))
+    return select(x < _LOWEST, 0, _reciprocal(multiply_add(series, scale, 0.25)) * 0.25)
 
 
 def _reciprocal(x: Value) -> Value:

@@ -106,9 +106,10 @@ def sliding_convolution(own: Value, addresses: Value, start: Value, count: Value
                     store(tile + offset, constant(Type("float", 4), 0))
             else:
                 work.staged(firsts, phase)
+            first, size, step = in_source if in_place else in_tile
             lines = Lines(
                 work.table, _list_rows(work, corner, lengths, phase, in_place), phase.stretches, width.patch,
-                *(in_source if in_place else in_tile),
+                first, size, step,
                 zeros=tile, weights=entry(addresses, job.held) + work.column * phase.taps * FLOAT_BYTES,
                 columns=work.padded_columns, sums=work.target_tile, pitch=job.target_pitch,
             )  # fmt: skip
