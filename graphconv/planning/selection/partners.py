@@ -83,7 +83,10 @@ def _shared_seconds(request: Request, own: Estimate, other: Request, theirs: Est
         (other.task.problem, theirs.variant, other.task.problem.direction.roles[0]),
     ):
         buffers = {each: Buffer(each, getattr(problem, each)) for each in "xwy"} | {common: shared}
-        steps += variant.lower(ConvBuffers(problem.direction, problem, names=names, **buffers), variant.units)
+        steps += variant.lower(
+            ConvBuffers(problem.direction, problem, names=names, keeps_filters=False, **buffers),
+            variant.units,
+        )
     flow = Dataflow(steps, (), names, device)
     share_preparations(flow)
     return sum(step.seconds(device) for step in steps) - sum(step.seconds(device) for step in flow.steps)

@@ -199,9 +199,10 @@ def test_other_sizes_compile_nothing_new():
     def run(channels, *space):
         x, w = normal((2, channels, *space)), normal((channels, channels, 3, 3))
         for algorithm in ("winograd_4x4_fp32", "implicit_gemm"):
-            gcv.conv(x, w, w[:, 0, 0, 0], activation=("clamp", 0, channels), algorithm=algorithm)
+            gcv.conv(x, w, w[:, 0, 0, 0], activation=("clamp", 0, channels), algorithm=algorithm, threads=1)
 
-    run(64, 9, 9)
+    run(192, 9, 9)
+    run(64, 44, 44)  # many tiles take the filters in another way
     known = len(compiling._addresses)
     run(128, 21, 13)
     assert len(compiling._addresses) == known
