@@ -93,6 +93,8 @@ class Node(ABC):
     """One stage. Its work is `extent` independent units, of which a call may do any span."""
 
     kind: ClassVar[str]
+    # It does the work of the node before it again where that went wrong, and so must read as that one does.
+    repairs: ClassVar[bool] = False
 
     operation: str
     label: str = ""  # tells apart an operation's nodes of one kind

@@ -17,6 +17,7 @@ from graphconv.core.dtypes import DType
 from graphconv.core.tensors import TensorSpec
 from graphconv.ir.axis_maps import Shift
 from graphconv.nodes.base import Buffer, Memory
+from graphconv.nodes.launch.guessed_scale import Guesses
 from graphconv.numerics.convolution import Float64
 from graphconv.numerics.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
@@ -81,6 +82,13 @@ def exponent_for_peak(peaks: Float64, headroom_bits: int = 0) -> NDArray[np.int3
     _, bits = np.frexp(np.maximum(peaks, np.finfo(np.float64).tiny))
     exponents: NDArray[np.int32] = RANGE_BITS - bits - headroom_bits
     return exponents.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT)
+
+
+def settled_exponents(memory: Memory, guesses: Guesses) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """Each scope's, and whether its guess was too high."""
+    guessed = memory[guesses.exponents]
+    exponents = np.minimum(guessed, exponent_for_peak(load(memory, guesses.peaks).max(axis=1)))
+    return exponents, exponents != guessed
 
 
 def split_halves(values: Float64, dtype: DType, parts: int, low_part: int = 1) -> list[Float64]:

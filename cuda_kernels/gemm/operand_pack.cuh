@@ -2,23 +2,21 @@
 // chunks of 8 channels, in a 16-bit type; scaled, and split into high and low halves, where the constants say.
 // A scope is what shares one scale: a sample, or the whole tensor. The struct mirrors nodes/gemm/operand_pack.py.
 #pragma once
+#include "common/guessed_scale.cuh"
 #include "common/indexing.cuh"
-#include "common/peak.cuh"
-#include "common/scaling.cuh"
 
 constexpr int CHUNK = 8;
 
 struct Arguments {
   const Source* source;
   Operand* packed;
-  int *guesses, *exponents;
-  float* peaks;
+  Scales scales;
   TensorStrides strides;
   Divider extents[3];
   // A scope's chunks are numbered (slow chunk, point, fast chunk): reads and writes both fill their sectors.
   Divider scope_blocks, fast_chunks, points, group_chunks;
   unsigned scope_chunks;
-  int channels, groups, parts, scope_samples;
+  int channels, groups;
 
   int group_length() const { return group_chunks.divisor * CHUNK * (SPLIT ? 2 : 1); }
 };
@@ -73,13 +71,18 @@ class Share {
   explicit Share(const Arguments& args)
       : block(args.scope_blocks.take(scope)), args_(args), first_(block * CHUNKS_PER_THREAD * blockDim.x) {}
 
+  float probe(unsigned place) const {
+    Chunk chunk;
+    chunk.load(args_, scope, __umulhi(place, args_.scope_chunks));
+    return chunk.peak();
+  }
+
   void load_round() {
 #pragma unroll
     for (int index = 0; index < CHUNKS_PER_THREAD; ++index)
       chunks_[index].load(args_, scope, first_ + index * blockDim.x + threadIdx.x);
   }
 
-  // Store the round that was loaded, and pack all later ones. Returns the thread's finite peak.
   float finish(int exponent) {
     float peak = 0.0f;
     while (true) {

@@ -3,6 +3,8 @@
 // GEMM it runs over positions, rows are tiles, and there are taps only along an axis that is folded into the sum.
 #include "hopper/hopper_phases.cuh"
 
+static_assert(!(HAS_HALO && SPLIT));
+
 // Where an operand's next GEMM and its low halves lie, in the coordinates of its map.
 struct OperandSteps {
   int gemm_outer, gemm_term, low_term;

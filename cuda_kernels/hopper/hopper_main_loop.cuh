@@ -7,7 +7,7 @@
 constexpr int ROW_TILES = BLOCK_ROWS / CONSUMERS / 64, ROW_BYTES = (BLOCK_ROWS + HALO_ROWS) * LINE_BYTES;
 constexpr int HALF_BYTES = ROW_BYTES + STAGE_TAPS * COLUMN_BYTES, HALVES = SPLIT ? 2 : 1;
 constexpr bool HAS_HALO = HALO_ROWS > 0;
-static_assert(ROW_BYTES % SWIZZLE_PERIOD == 0 && !(HAS_HALO && SPLIT));
+static_assert(ROW_BYTES % SWIZZLE_PERIOD == 0);
 using Stages = Ring<STAGES, HALVES * HALF_BYTES, CLUSTER>;
 static_assert(Stages::BYTES + Stages::BARRIER_BYTES <= SHARED_BYTES);
 

@@ -3,6 +3,7 @@
 // A job sums all the taps of BLOCK_COLUMNS input and as many output channels, over a share of the tiles. So few
 // channels would not fill a product, so taps fill it up. Its rows are x at one or two taps within a plane, and its
 // columns dy in each of the planes that the taps along the depth pair with that one. Terms are a tile's points.
+// With groups, only the jobs on the diagonal exist, and each keeps the sums that lie within a group.
 #include "common/guarded.cuh"
 #include "hopper/hopper_store.cuh"
 
@@ -20,6 +21,7 @@ struct Arguments {
 static_assert(TERMS_APART && CLUSTER == 1 && STAGE_TERMS == BLOCK_COLUMNS && X_BYTES % SWIZZLE_PERIOD == 0);
 
 constexpr int BLOCK_TAPS = 64 / BLOCK_COLUMNS, ROW_BLOCKS = ceil_div(TAPS_IN_PLANE, BLOCK_TAPS), STEP_POINTS = 16;
+static_assert((GROUP_SIZE & GROUP_SIZE - 1) == 0 && GROUP_SIZE <= BLOCK_COLUMNS, "a power of two, or 0 for one group");
 constexpr int PLANE_TAPS = PRODUCT_COLUMNS / BLOCK_COLUMNS;
 using Stages = Ring<STAGES, STAGE_BYTES, 1>;
 static_assert(Stages::BYTES + Stages::BARRIER_BYTES <= SHARED_BYTES && ROW_BLOCKS >= CONSUMERS);
@@ -32,7 +34,7 @@ struct Job {
   Job(const Arguments& args, unsigned index)
       : split(index),
         first_channel(args.channel_blocks.take(split) * BLOCK_COLUMNS),
-        first_filter(args.filter_blocks.take(split) * BLOCK_COLUMNS) {}
+        first_filter(GROUP_SIZE ? first_channel : args.filter_blocks.take(split) * BLOCK_COLUMNS) {}
 };
 
 // Tiles cut the planes of x, and the rows and columns of dy.
@@ -107,14 +109,16 @@ inline void store_block(const Arguments& args, const Job& job, int tap, const fl
     unsigned tap_row = tap + row / BLOCK_COLUMNS;
     if (tap_row >= TAPS_IN_PLANE | channel >= args.channels) continue;
     const int tap_column = args.width_taps.take(tap_row);
-    Result* first = destination.writer.result + job.split * args.split_stride + channel * destination.strides.channel;
+    Result* first = destination.writer.result + job.split * args.split_stride +
+                    (channel & GROUP_SIZE - 1) * destination.strides.channel;
 #pragma unroll
     for (int own = 0; own < PRODUCT_COLUMNS / 4; ++own) {
       const int column = own / 2 * 8 + own % 2,
                 filter = job.first_filter + column % BLOCK_COLUMNS + lane_index() % 4 * 2;
       const Point weight(filter, PLANE_TAPS - 1 - column / BLOCK_COLUMNS, tap_row, tap_column);
       const float sum = unscaled(sums[sum_index(half, own)], dy_exponent, x_exponent);
-      store_if(filter < args.filters, first + weight.offset(destination.strides), sum);
+      const bool shares_group = !GROUP_SIZE || (filter ^ channel) < GROUP_SIZE;
+      store_if(filter < args.filters & shares_group, first + weight.offset(destination.strides), sum);
     }
   }
 }

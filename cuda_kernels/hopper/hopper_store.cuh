@@ -45,14 +45,13 @@ struct Row {
 // Of a warpgroup's 64 rows, the first of this thread's.
 inline int own_first_row() { return threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4; }
 
-// A sum times 2^-(both exponents), in two steps, as that power may lie outside float's range when the result does not.
-inline float unscaled(float sum, int sample_exponent, int channel_exponent) {
-  const auto power = [](int first, int second) { return __int_as_float(((127 - first) << 23) - (second << 23)); };
-  if constexpr (SCALED_SAMPLES)
-    return sum * power(sample_exponent >> 1, channel_exponent >> 1) *
-           power((sample_exponent + 1) >> 1, (channel_exponent + 1) >> 1);
-  else
-    return SCALED_CHANNELS ? sum * power(0, channel_exponent) : sum;
+// A sum times `gain` and 2^-(both exponents). That power may lie outside float's range when the result does not. So
+// the sample's factor comes first if it shrinks the sum, and last if it enlarges it.
+inline float unscaled(float sum, int sample_exponent, int channel_exponent, float gain = 1.0f) {
+  const auto inverse = [](int exponent) { return __int_as_float((127 - exponent) << 23); };
+  sum *= SCALED_SAMPLES ? gain * inverse(max(sample_exponent, 0)) : gain;
+  if constexpr (SCALED_CHANNELS) sum *= inverse(channel_exponent);
+  return SCALED_SAMPLES ? sum * inverse(min(sample_exponent, 0)) : sum;
 }
 
 // A thread's sums, as packs of VEC_SIZE neighbouring columns.
@@ -118,19 +117,19 @@ inline int batch_beside(int sums) {
   return max(1, min((CONSUMER_REGISTERS - WORKING_REGISTERS - sums) / max(PACK_REGISTERS, 1), LONGEST_BATCH));
 }
 
-inline Pack<Result, VEC_SIZE> store_pack(const Destination& destination, const Sums& sums, const PackInputs& input,
-                                         const Row (&rows)[2], int row, int pack, int first_channel, int columns) {
+template <class Indexed>
+inline Pack<Result, VEC_SIZE> store_pack(const Destination& destination, const Indexed& sums, float gain,
+                                         const PackInputs& input, const Row (&rows)[2], int row, int pack,
+                                         int first_channel, int columns) {
   float values[VEC_SIZE];
 #pragma unroll
-  for (int element = 0; element < VEC_SIZE; ++element) {
+  for (int element = 0; element < VEC_SIZE; ++element)
     values[element] = unscaled(sums[sum_index(row, pack * VEC_SIZE + element)], rows[row].exponent,
-                               input.exponent_bits.words[element]);
-    if constexpr (HAS_FACTOR) values[element] *= destination.factor;
-  }
+                               input.exponent_bits.words[element], HAS_FACTOR ? gain * destination.factor : gain);
   const auto results = destination.writer.epilogue.apply<Result>(values, input.by_point[row], input.by_channel);
   const bool exists = pack_column(pack) < columns & rows[row].offset != NOWHERE;
   const int64 offset = (first_channel + pack_column(pack)) * (VEC_SIZE > 1 ? 1 : destination.strides.channel);
-  if (exists) results.store(destination.writer.result + rows[row].offset + offset);
+  if (exists & !PAIRS_POINTS) results.store(destination.writer.result + rows[row].offset + offset);
   if constexpr (HAS_SECOND) {
 #pragma unroll
     for (int element = 0; element < VEC_SIZE; ++element) values[element] = results[element];
@@ -140,12 +139,44 @@ inline Pack<Result, VEC_SIZE> store_pack(const Destination& destination, const S
   return results;
 }
 
+// A channels-first result of 16 bits. Where the threads of two neighbouring rows have neighbouring points, one stores
+// both their first rows and the other both their second ones. A warp's store then fills whole sectors.
+class PointPairs {
+ public:
+  explicit PointPairs(const Row (&rows)[2]) : offsets_{rows[0].offset, rows[1].offset} {
+    if constexpr (!PAIRS_POINTS) return;
+    const int64 own = is_second() ? offsets_[1] : offsets_[0];
+    const int64 other = __shfl_xor_sync(WHOLE_WARP, is_second() ? offsets_[0] : offsets_[1], 4);
+    pair_ = is_second() ? other : own;
+    stores_pair_ = pair_ % 2 == 0 & pair_ + 1 == (is_second() ? own : other);
+    const bool other_stores = __shfl_xor_sync(WHOLE_WARP, stores_pair_, 4);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      stores_alone_[row] = offsets_[row] != NOWHERE & !(row == is_second() ? stores_pair_ : other_stores);
+  }
+
+  template <class Word> void store(Result* channel, bool exists, Word first_row, Word second_row) const {
+    const unsigned own = __byte_perm(first_row, second_row, 0x5410), other = __shfl_xor_sync(WHOLE_WARP, own, 4);
+    store_words_if(exists & stores_pair_, channel + pair_, {__byte_perm(own, other, is_second() ? 0x3276 : 0x5410)});
+    store_words_if(exists & stores_alone_[0], channel + offsets_[0], {first_row});
+    store_words_if(exists & stores_alone_[1], channel + offsets_[1], {second_row});
+  }
+
+ private:
+  static bool is_second() { return lane_index() & 4; }
+
+  int64 offsets_[2], pair_;
+  bool stores_pair_, stores_alone_[2];
+};
+
 // `columns` of the block's columns exist, and the first is the result's `first_channel`.
 // The thread holds `later_sets` more sets of sums, which it stores after these.
-inline Stored store_sums(const Destination& destination, const Sums& sums, int later_sets, const Row (&rows)[2],
-                         int first_channel, int columns) {
+template <class Indexed>
+inline Stored store_sums(const Destination& destination, const Indexed& sums, int later_sets, const Row (&rows)[2],
+                         int first_channel, int columns, float gain = 1.0f) {
   Stored stored;
   PackInputs inputs[PACKS];
+  const PointPairs pairs(rows);
   int loaded = 0;
 #pragma unroll
   for (int pack = 0; pack < PACKS; ++pack) {
@@ -158,7 +189,11 @@ inline Stored store_sums(const Destination& destination, const Sums& sums, int l
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      stored.packs[row][pack] = store_pack(destination, sums, inputs[pack], rows, row, pack, first_channel, columns);
+      stored.packs[row][pack] =
+          store_pack(destination, sums, gain, inputs[pack], rows, row, pack, first_channel, columns);
+    if constexpr (PAIRS_POINTS)
+      pairs.store(destination.writer.result + (first_channel + pack_column(pack)) * destination.strides.channel,
+                  pack_column(pack) < columns, stored.packs[0][pack].words[0], stored.packs[1][pack].words[0]);
   }
   return stored;
 }

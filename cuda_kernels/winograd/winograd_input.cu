@@ -3,45 +3,10 @@
 // A row of the block takes one tile with all its channels, VEC_SIZE to a thread. So it finds the tile's
 // scale from values already in registers, and range scaling needs no pass of its own over x,
 // unless several windows must share a scale.
-#include "common/borders.cuh"
 #include "common/early_start.cuh"
 #include "winograd/winograd_input.cuh"
 
-// Values are rounded to x's type, as they would be on their way through memory.
-inline void apply_prologue(const Prologue& prologue, const InputWindow& window, int channel, InputTile& tile) {
-  const auto by_sample = prologue.by_point<VEC_SIZE>(prologue.offsets_at(Point(window.sample, 0, 0, 0)), channel);
-  const auto by_channel = prologue.by_channel<VEC_SIZE>(channel);
-#pragma unroll
-  for (int position = 0; position < SOURCE; ++position) {
-    float values[VEC_SIZE];
-#pragma unroll
-    for (int element = 0; element < VEC_SIZE; ++element) values[element] = tile[position][element];
-    const auto results = prologue.apply<Source>(values, by_sample, by_channel);
-#pragma unroll
-    for (int word = 0; word < results.WORDS; ++word)
-      tile[position].words[word] = window.holds(position) ? results.words[word] : 0;
-  }
-}
-
 constexpr bool IS_MAPPED = UPSAMPLES || HAS_ENDS || has_border(0) || has_border(1) || has_border(2);
-
-// Of the first channel at a point of the tensor that the tiles cover.
-inline const Source* address_of(const Arguments& args, Point point) {
-#pragma unroll
-  for (int axis = FIRST_AXIS; axis < 3; ++axis) {
-    if (has_border(axis))
-      point.at[axis] = beyond_border(axis, point.at[axis] - args.border_before[axis], args.inner_size[axis]);
-    if (UPSAMPLES) point.at[axis] >>= args.doublings[axis];
-  }
-  const Source* first = args.x;
-  TensorStrides strides = args.x_strides;
-  const int first_back = args.inner_size[0] - args.back.planes;
-  if (HAS_ENDS && point.at[0] < args.front.planes)
-    first = args.front.data, strides.outer = args.front.sample_stride;
-  else if (HAS_ENDS && point.at[0] >= first_back)
-    first = args.back.data, strides.outer = args.back.sample_stride, point.at[0] -= first_back;
-  return first + point.offset(strides);
-}
 
 inline void load_tile(const Arguments& args, const InputWindow& window, int column, InputTile& tile) {
   const int channel = args.layout.channel_of(column);
@@ -57,7 +22,8 @@ inline void load_tile(const Arguments& args, const InputWindow& window, int colu
     load_window(window, args.x + offset, args.x_strides, channel >= 0, tile);
   }
   if constexpr (HAS_PROLOGUE)
-    if (channel >= 0) apply_prologue(args.prologue, window, channel, tile);
+    if (channel >= 0)
+      apply_prologue(args.prologue, window.sample, channel, tile, [&](int position) { return window.holds(position); });
 }
 
 // The peak of the columns that other blocks take, where a tile has more than one block can hold.

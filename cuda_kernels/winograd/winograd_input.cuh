@@ -1,5 +1,6 @@
 // What the two input transforms share: all but the way a tile gets into registers.
 #pragma once
+#include "common/borders.cuh"
 #include "common/fused.cuh"
 #include "common/peak.cuh"
 #include "winograd/winograd.cuh"
@@ -66,6 +67,41 @@ inline InputWindow window_at(const Arguments& args, const TileAssignment& assign
   for (int axis = FIRST_AXIS; axis < 3; ++axis) window.move(axis, args.pieces.first_tap(assigned.piece, axis));
   if (CHUNKED && window.sample >= args.samples) window.move_outside();
   return window;
+}
+
+// Of the first channel at a point of the tensor that the tiles cover.
+inline const Source* address_of(const Arguments& args, Point point) {
+#pragma unroll
+  for (int axis = FIRST_AXIS; axis < 3; ++axis) {
+    if (has_border(axis))
+      point.at[axis] = beyond_border(axis, point.at[axis] - args.border_before[axis], args.inner_size[axis]);
+    if (UPSAMPLES) point.at[axis] >>= args.doublings[axis];
+  }
+  const Source* first = args.x;
+  TensorStrides strides = args.x_strides;
+  const int first_back = args.inner_size[0] - args.back.planes;
+  if (HAS_ENDS && point.at[0] < args.front.planes)
+    first = args.front.data, strides.outer = args.front.sample_stride;
+  else if (HAS_ENDS && point.at[0] >= first_back)
+    first = args.back.data, strides.outer = args.back.sample_stride, point.at[0] -= first_back;
+  return first + point.offset(strides);
+}
+
+// Values are rounded to x's type, as they would be on their way through memory. Unless holds(index), they are padding.
+template <int COUNT, class Holds>
+inline void apply_prologue(const Prologue& prologue, unsigned sample, int channel,
+                           Pack<Source, VEC_SIZE> (&packs)[COUNT], Holds holds) {
+  const auto by_sample = prologue.by_point<VEC_SIZE>(prologue.offsets_at(Point(sample, 0, 0, 0)), channel);
+  const auto by_channel = prologue.by_channel<VEC_SIZE>(channel);
+#pragma unroll
+  for (int index = 0; index < COUNT; ++index) {
+    float values[VEC_SIZE];
+#pragma unroll
+    for (int element = 0; element < VEC_SIZE; ++element) values[element] = packs[index][element];
+    const auto results = prologue.apply<Source>(values, by_sample, by_channel);
+#pragma unroll
+    for (int word = 0; word < results.WORDS; ++word) packs[index].words[word] = holds(index) ? results.words[word] : 0;
+  }
 }
 
 // `channel` points at the first element of sample 0, if it `exists`.

@@ -12,6 +12,8 @@ class StreamingCosts(NamedTuple):
 class GpuWinogradCosts(NamedTuple):
     tile_transposing_flops: float
     prologue_passes: float
+    row_prologue_passes: float
+    row_gathering_passes: float
     joining_passes: float
 
 
@@ -88,6 +90,7 @@ class GpuCosts(NamedTuple):
     hopper: HopperCosts
     hopper_gemm: HopperKernelCosts
     hopper_fused: HopperKernelCosts
+    hopper_rows: HopperKernelCosts
     hopper_patch_gradient: HopperKernelCosts
     hopper_resident: ResidentCosts
 

@@ -9,6 +9,7 @@ from graphconv.solvers.packed_taps import PackedTaps
 from graphconv.solvers.per_device import PerDevice
 from graphconv.solvers.subpixel import Subpixel
 from graphconv.solvers.winograd.fused import FusedWinogradSolver
+from graphconv.solvers.winograd.rows import RowsWinogradSolver
 from graphconv.solvers.winograd.staged import StagedWinograd
 
 _FOR_ANY_STRIDE = (
@@ -20,6 +21,7 @@ _FOR_ANY_STRIDE = (
 SOLVERS: list[Solver] = [
     StagedWinograd(),
     FusedWinogradSolver(),
+    RowsWinogradSolver(),
     *_FOR_ANY_STRIDE,
     Subpixel(_FOR_ANY_STRIDE),
     PackedTaps(),

@@ -1,20 +1,15 @@
-"""Packing a tensor for implicit GEMM. The copy has one value for each of the tensor's: it is no im2col.
-
-A scale needs the peak of all the values that share it, and finding that first would read them twice. So
-OperandPack guesses it from a few, and notes the true peaks as it goes. OperandRepair redoes the rare miss.
-"""
+"""Packing a tensor for implicit GEMM. The copy has one value for each of the tensor's: it is no im2col."""
 
 import ctypes
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.launch.geometry import dividers
+from graphconv.nodes.launch.guessed_scale import GUESS_CONSTANTS, PROBES, Guesses, ScalesArguments
 from graphconv.nodes.launch.launches import (
-    RANGE_CONSTANTS,
     WARP,
     Divider,
     Launch,
@@ -25,10 +20,6 @@ from graphconv.nodes.launch.launches import (
 
 # The 16-bit values that one asynchronous copy moves.
 CHUNK = 8
-
-# A guess holds for values up to 2^HEADROOM_BITS times the largest in the probed chunks.
-HEADROOM_BITS = 5
-PROBES = 64
 
 _THREAD_LIMIT = 256
 CHUNKS_PER_THREAD = 2
@@ -41,9 +32,7 @@ class _Arguments(ctypes.Structure):
     _fields_ = (
         ("source", ctypes.c_void_p),
         ("packed", ctypes.c_void_p),
-        ("guesses", ctypes.c_void_p),
-        ("exponents", ctypes.c_void_p),
-        ("peaks", ctypes.c_void_p),
+        ("scales", ScalesArguments),
         ("strides", TensorStrides),
         ("extents", Divider * 3),
         ("scope_blocks", Divider),
@@ -53,8 +42,6 @@ class _Arguments(ctypes.Structure):
         ("scope_chunks", ctypes.c_uint32),
         ("channels", ctypes.c_int32),
         ("groups", ctypes.c_int32),
-        ("parts", ctypes.c_int32),
-        ("scope_samples", ctypes.c_int32),
     )
 
 
@@ -111,8 +98,7 @@ class PackGrid:
 class OperandPack(Node):
     """`packed` is channels-last, each group padded to whole chunks: once, or as high and then low halves.
 
-    With `guesses` (scopes,) and `peaks` (scopes, parts) it is scaled, and an OperandRepair must follow.
-    The node is one unit.
+    With `guesses` it is scaled, and an OperandRepair must follow. The node is one unit.
     """
 
     kind = "pack"
@@ -121,8 +107,7 @@ class OperandPack(Node):
     packed: Buffer
     grid: PackGrid
     split: bool
-    guesses: Buffer | None = None
-    peaks: Buffer | None = None
+    guesses: Guesses | None = None
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -130,7 +115,7 @@ class OperandPack(Node):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return present(self.packed, self.guesses, self.peaks)
+        return present(self.packed, *(self.guesses or ()))
 
     @property
     def extent(self) -> int:
@@ -147,7 +132,7 @@ class OperandPack(Node):
     @property
     def preparation(self) -> tuple[Node, ...]:
         """A scaled pack is not done until it is repaired."""
-        return (self,) if self.peaks is None else ()
+        return (self,) if self.guesses is None else ()
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.gemm.pack_reference import pack
@@ -155,12 +140,12 @@ class OperandPack(Node):
         pack(self, memory, span)
 
     def cuda_launch(self, span: Span) -> Launch:
-        return self.launch_of("operand_pack", self.grid.parts, {})
+        return self.launch_of("operand_pack", self.grid.parts)
 
-    def launch_of(self, kernel: str, scope_blocks: int, pointers: Mapping[str, Buffer]) -> Launch:
+    def launch_of(self, kernel: str, scope_blocks: int, exponents: Buffer | None = None) -> Launch:
         source, grid = self.source.spec, self.grid
         constants = {
-            **RANGE_CONSTANTS,
+            **GUESS_CONSTANTS,
             "Source": source.dtype,
             "Operand": self.packed.spec.dtype,
             "RANK": len(source.shape) - 2,
@@ -171,8 +156,6 @@ class OperandPack(Node):
             ),
             "CHUNKS_PER_THREAD": CHUNKS_PER_THREAD,
             "THREAD_LIMIT": _THREAD_LIMIT,
-            "PROBES": PROBES,
-            "HEADROOM_BITS": HEADROOM_BITS,
         }
         arguments = _Arguments(
             strides=TensorStrides.of(source),
@@ -184,15 +167,14 @@ class OperandPack(Node):
             scope_chunks=grid.scope_chunks,
             channels=grid.channels,
             groups=grid.groups,
-            parts=grid.parts,
-            scope_samples=grid.scope_samples,
+            scales=ScalesArguments(parts=grid.parts, scope_samples=grid.scope_samples),
         )
-        shared = {"source": self.source, "packed": self.packed, "guesses": self.guesses, "peaks": self.peaks}
+        scales = self.guesses.pointers(exponents) if self.guesses else {}
         return kernel_launch(
             kernel,
             constants,
             arguments,
-            {**shared, **pointers},
+            {"source": self.source, "packed": self.packed, **scales},
             blocks=grid.scopes * scope_blocks,
             block=(grid.threads, 1),
         )
@@ -229,7 +211,7 @@ class OperandRepair(Node):
     @property
     def bytes_moved(self) -> int:
         """When every guess holds."""
-        return sum(b.spec.nbytes for b in present(self.pack.guesses, self.pack.peaks, self.exponents))
+        return sum(b.spec.nbytes for b in present(*(self.pack.guesses or ()), self.exponents))
 
     @property
     def preparation(self) -> tuple[Node, ...]:
@@ -242,4 +224,4 @@ class OperandRepair(Node):
 
     def cuda_launch(self, span: Span) -> Launch:
         blocks = self.pack.grid.scope_blocks(_REPAIR_BLOCKS)
-        return self.pack.launch_of("operand_repair", blocks, {"exponents": self.exponents})
+        return self.pack.launch_of("operand_repair", blocks, self.exponents)

@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.base import Memory, Span
-from graphconv.nodes.gemm.operand_pack import CHUNK, CHUNKS_PER_THREAD, HEADROOM_BITS, PROBES
+from graphconv.nodes.gemm.operand_pack import CHUNK, CHUNKS_PER_THREAD
+from graphconv.nodes.launch.guessed_scale import HEADROOM_BITS, probed
 from graphconv.nodes.reference import (
     as_dense,
     exponent_for_peak,
     finite_peak,
     load,
+    settled_exponents,
     split_halves,
     store,
     take_or_zero,
@@ -26,32 +27,28 @@ if TYPE_CHECKING:
     from graphconv.nodes.gemm.operand_pack import OperandPack, OperandRepair, PackGrid
     from graphconv.nodes.gemm.tap_pack import TapPack
 
-_GOLDEN_RATIO = 0x9E3779B9
-
 
 def pack(node: OperandPack, memory: Memory, span: Span) -> None:
     grid, values = node.grid, _by_point(node, memory)
-    if node.guesses is not None and node.peaks is not None:
+    if node.guesses is not None:
         peaks = _chunk_peaks(grid, values)
-        guesses = exponent_for_peak(peaks[:, _probed_chunks(grid)].max(axis=1), HEADROOM_BITS)
-        memory[node.guesses][...] = guesses
+        guesses = exponent_for_peak(peaks[:, probed(grid.scope_chunks)].max(axis=1), HEADROOM_BITS)
+        memory[node.guesses.exponents][...] = guesses
         values = np.ldexp(values, guesses.reshape(-1, 1, 1, 1))
         # A scope's blocks take turns at its chunks.
         blocks = np.arange(grid.scope_chunks) // (CHUNKS_PER_THREAD * grid.threads) % grid.parts
         for block in range(grid.parts):
-            store(memory, node.peaks, finite_peak(peaks[:, blocks == block], 1), np.s_[:, block])
+            store(memory, node.guesses.peaks, finite_peak(peaks[:, blocks == block], 1), np.s_[:, block])
     _store_packed(node, memory, values, slice(None))
 
 
 def repair(node: OperandRepair, memory: Memory, span: Span) -> None:
     first_try = node.pack
     assert first_try.guesses is not None
-    assert first_try.peaks is not None
-    guesses = memory[first_try.guesses]
-    exponents = np.minimum(guesses, exponent_for_peak(load(memory, first_try.peaks).max(axis=1)))
+    exponents, missed = settled_exponents(memory, first_try.guesses)
     memory[node.exponents][...] = exponents.repeat(first_try.grid.scope_samples)
     values = np.ldexp(_by_point(first_try, memory), exponents.reshape(-1, 1, 1, 1))
-    _store_packed(first_try, memory, values, exponents != guesses)
+    _store_packed(first_try, memory, values, missed)
 
 
 def _by_point(node: OperandPack, memory: Memory) -> Float64:
@@ -73,14 +70,6 @@ def _chunk_peaks(grid: PackGrid, values: Float64) -> Float64:
     peaks = finite_peak(values.reshape(*points, grid.point_chunks, CHUNK), 3)
     peaks = zero_padded(peaks, (*points, slow_chunks * grid.fast_chunks))
     return peaks.reshape(*points, slow_chunks, -1).swapaxes(1, 2).reshape(grid.scopes, -1)
-
-
-def _probed_chunks(grid: PackGrid) -> NDArray[Any]:
-    """One from each of equal runs of the chunks, at an irregular place."""
-    probes = np.arange(PROBES)
-    fractions = ((probes << 32) + (probes + 1) ** 2 * _GOLDEN_RATIO % 2**32) // PROBES
-    chunks: NDArray[Any] = fractions * grid.scope_chunks >> 32
-    return chunks
 
 
 def tap_pack(node: TapPack, memory: Memory) -> None:

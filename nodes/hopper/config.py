@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from graphconv.core.devices import Device
 from graphconv.core.sizes import round_up
+from graphconv.nodes.launch.tensor_maps import LONGEST_BOX
 
 HOPPER = (9, 0)
 WARPGROUP = 128
@@ -95,6 +96,16 @@ class WeightsTile(GemmTile):
     """For cuda_kernels/hopper/hopper_gemm_weights.cu."""
 
     splits: int  # blocks that share one sum, each writing a partial result
+
+
+@dataclass(frozen=True)
+class RowsTile(GemmTile):
+    """For cuda_kernels/hopper/winograd_rows.cu. Two of its four sets of sums are in fp16, unless split."""
+
+    def is_valid(self, form: StageForm) -> bool:
+        sums = (2 + form.halves) * self.block_rows * self.block_columns
+        fits = self.block_rows == 64 * self.consumers and self.block_rows + form.halo <= LONGEST_BOX
+        return fits and self._is_valid(self.stages(form), sums)
 
 
 @dataclass(frozen=True)

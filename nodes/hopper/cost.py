@@ -32,7 +32,23 @@ def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device)
 
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
-    costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_gemm
+    return _stack_seconds(device.gpu_costs.hopper_gemm, shape, tile, result_bytes, device, promotes=True)
+
+
+def rows_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
+    return _stack_seconds(device.gpu_costs.hopper_rows, shape, tile, result_bytes, device, promotes=False)
+
+
+def _stack_seconds(
+    kernel: HopperKernelCosts,
+    shape: StackShape,
+    tile: GemmTile,
+    result_bytes: float,
+    device: Device,
+    *,
+    promotes: bool,
+) -> float:
+    costs = device.gpu_costs.hopper
     sums = tile.block_rows * tile.block_columns
     # With few columns, reading the rows from shared memory takes longer than multiplying them.
     columns = (
@@ -44,7 +60,7 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
     rows = (tile.block_rows + shape.halo) / shape.stage_taps
     lines = shape.halves * (rows + tile.block_columns / tile.cluster)
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
-    promotion = (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
+    promotion = promotes * (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
     stage = overlapped(products * kernel.product, copies) + promotion + kernel.stage_cycles
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
@@ -127,7 +143,9 @@ def prologue_steps(prologue: FusedExpression) -> int:
 def stored_bytes(destination: Destination, device: Device) -> float:
     """What one result costs to store, as so many bytes of wide stores."""
     costs, itemsize = device.gpu_costs.hopper, destination.writer.result.spec.dtype.itemsize
-    each = max(itemsize, costs.narrowest_store_bytes / max(destination.vec_size, 2))
+    each = max(
+        itemsize, costs.narrowest_store_bytes / max(destination.vec_size, 2 + destination.pairs_points)
+    )
     return each * (2 if destination.second else 1) + (costs.moments_bytes if destination.moments else 0)
 
 

@@ -22,6 +22,7 @@ from graphconv.nodes.launch.tensor_maps import TensorMap
 
 # The threads that share a row of the sums.
 _QUAD = 4
+_STAGGER = 0
 
 
 class _MomentParts(ctypes.Structure):
@@ -72,6 +73,14 @@ class Destination:
         return min(vec_size, 2) if self.terms_apart else vec_size
 
     @property
+    def pairs_points(self) -> bool:
+        """Whether two neighbouring points of a 16-bit channel may go in one store."""
+        result = self.writer.result
+        _, channel, *space = result.spec.strides
+        is_aligned = channel % 2 == result.offset % 4 == 0
+        return result.spec.dtype.itemsize == 2 and space[-1] == 1 and is_aligned and not self.terms_apart
+
+    @property
     def arguments(self) -> DestinationArguments:
         samples, _, channels = self.moments.means.spec.shape if self.moments else (0, 0, 0)
         return DestinationArguments(
@@ -88,6 +97,7 @@ class Destination:
             **self.writer.constants,
             "TERMS_APART": self.terms_apart,
             "VEC_SIZE": self.vec_size,
+            "PAIRS_POINTS": self.pairs_points,
             "SCALED_SAMPLES": self.sample_exponents is not None,
             "SCALED_CHANNELS": self.channel_exponents is not None,
             "HAS_FACTOR": self.factor != 1,
@@ -167,6 +177,7 @@ def hopper_launch(
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
         "SHARED_BYTES": SHARED_BYTES,
+        "STAGGER_CYCLES": _STAGGER,
     }
     wgmma = declare_wgmma(
         constants.get("PRODUCT_COLUMNS", tile.block_columns), dtype, terms_apart=destination.terms_apart

@@ -64,8 +64,14 @@ class GradientGrid:
 
     @property
     def channel_blocks(self) -> list[int]:
-        """Of the filters, and of x's channels."""
-        return [ceil_div(size, self.tile.block_columns) for size in self.problem.w.shape[:2]]
+        """Of the filters, and of x's channels. With groups, a job has the filters of its channels."""
+        sizes = 1 if self.group_size else self.problem.w.shape[0], self.problem.x.shape[1]
+        return [ceil_div(size, self.tile.block_columns) for size in sizes]
+
+    @property
+    def group_size(self) -> int:
+        """0 for a single group."""
+        return self.problem.group_in_channels if self.problem.groups > 1 else 0
 
     @functools.cached_property
     def sample_tiles(self) -> Shape:
@@ -80,8 +86,16 @@ class GradientGrid:
     def is_valid(self) -> bool:
         return (
             (self.taps[0] == 1 or self.arranged(self.problem.dilation, 1)[0] == 1)
+            and (not self.group_size or self._holds_whole_groups)
             and max(*self.x_box, *self.dy_box) <= LONGEST_BOX
             and self.tile.is_valid(self.stage_bytes, self.row_blocks, self.product_columns)
+        )
+
+    @property
+    def _holds_whole_groups(self) -> bool:
+        return (
+            self.problem.group_out_channels == self.group_size
+            and self.tile.block_columns % self.group_size == 0
         )
 
 
@@ -143,7 +157,7 @@ class PatchWeightGradient(ImplicitGemmNode):
             patch_lines=math.prod(grid.x_box[1:]),
             run_lines=RUN_POINTS if tile.block_height == 1 else grid.x_box[2],
             copied_bytes=sum(grid.box_bytes),
-            channels=problem.w.shape[1],
+            channels=problem.x.shape[1],
             filters=problem.w.shape[0],
             splits=self.writer.splits,
             summed_tiles=grid.summed_tiles,
@@ -159,6 +173,7 @@ class PatchWeightGradient(ImplicitGemmNode):
         }
         constants = {
             "RANK": 3,
+            "GROUP_SIZE": grid.group_size,
             "PRODUCT_COLUMNS": grid.product_columns,
             "TAPS_IN_PLANE": math.prod(grid.taps[1:]),
             "PLANE_POINTS": math.prod(tile.size[1:]),

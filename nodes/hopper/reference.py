@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.reference import sums_of_halves, unpacked, unscaled, unswapped
 from graphconv.nodes.hopper.fused_grid import TILE_INPUTS, TILE_OUTPUTS, upright
+from graphconv.nodes.hopper.winograd_rows import MIDDLE_BITS, NEAR_BITS, OUTPUT_GAIN, PAIR_WEIGHTS
 from graphconv.nodes.reference import (
     as_dense,
     load,
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.resident import ResidentGemm
     from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
     from graphconv.nodes.hopper.winograd_fused import FusedWinograd
+    from graphconv.nodes.hopper.winograd_rows import RowsWinograd
 
 
 def batched_gemm(node: HopperBatchedGemm, memory: Memory, span: Span) -> None:
@@ -100,18 +103,19 @@ def patch_gradient(node: PatchWeightGradient, memory: Memory, span: Span) -> Non
             index * step - before for index, step, before in zip(tap, dilation, padding, strict=True)
         )
         products = _by_tile(grid, dy, (-plane, 0, 0)) @ _by_tile(grid, x, (0, row, column)).mT
+        products = products.reshape(-1, *problem.w.shape[:2])
         np.add.at(parts[(..., *tap)], np.arange(grid.summed_tiles) % splits, products)
     for part, sums in enumerate(parts):
         write_result(node.writer, memory, unscaled(node, memory, sums.reshape(problem.w.shape)), part)
 
 
 def _by_tile(grid: GradientGrid, values: Float64, shifts: Shape) -> Float64:
-    """(tiles, channels, a tile's points), from those that lie `shifts` further on."""
+    """(tiles, groups, channels, a tile's points), from those that lie `shifts` further on."""
     cuts = list(zip(grid.sample_tiles, grid.tile.size, strict=True))
     for axis, ((count, size), shift) in enumerate(zip(cuts, shifts, strict=True), start=2):
         values = take_or_zero(values, np.arange(count * size) + shift, axis)
     tiles = values.reshape(*values.shape[:2], *itertools.chain(*cuts)).transpose(0, 2, 4, 6, 1, 3, 5, 7)
-    return tiles.reshape(grid.summed_tiles, values.shape[1], -1)
+    return tiles.reshape(grid.summed_tiles, grid.problem.groups, -1, math.prod(grid.tile.size))
 
 
 def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:
@@ -135,6 +139,35 @@ def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:
     tiles = np.stack([m0 + 2 * (m1 + m2), m3 + 2 * (m1 - m2)], axis=4)
     rows = tiles.reshape(*m0.shape[:3], -1, m0.shape[4])[..., : upright(problem.y.shape[2:], 1)[1], :]
     _write_results(node, memory, rows.reshape(problem.y.shape))
+
+
+def rows_winograd(node: RowsWinograd, memory: Memory) -> None:
+    grid, shape = node.grid, node.shape
+    depth, height, width = grid.tiling.three_axes
+    v = load(memory, as_dense(node.left.packed)).reshape(6, shape.gemms, -1, shape.halves, shape.tap_terms)
+    # A row of U is (half, tap along W, tap along D, channel), and its taps count from the filter's end.
+    u = load(memory, as_dense(node.right.packed)).reshape(
+        6, 1, shape.columns, shape.halves, *(width.pieces, depth.pieces, -1)
+    )
+    m = np.zeros((6, shape.gemms, shape.rows, shape.columns))
+    for d, w in np.ndindex(depth.pieces, width.pieces):
+        shift = (d * depth.dilation - depth.pad_before) * grid.plane_rows + w * width.dilation
+        left, right = take_or_zero(v, np.arange(shape.rows) + shift, 2), u[:, :, :, :, -1 - w, -1 - d]
+        m += left[:, :, :, 0] @ right.sum(axis=3).mT
+        if node.split_operands:
+            m += left[:, :, :, 1] @ right[:, :, :, 0].mT
+
+    def parked(sums: Float64) -> Float64:
+        return sums if node.split_operands else rounded(sums, DType.FLOAT16)
+
+    near = [parked(np.ldexp(m[1] + sign * m[2], -NEAR_BITS)) for sign in (1, -1)]
+    far = [m[3] + m[4], m[3] - m[4]]
+    y0, y1, y2, y3 = (a * near[at % 2] + b * far[at % 2] for at, (a, b) in enumerate(PAIR_WEIGHTS))
+    tiles = np.array([y0 + m[0], *np.ldexp([parked(y1), parked(y2)], MIDDLE_BITS), y3 + m[5]])
+    rounds, phase = np.divmod(np.arange(height.output_size), height.dilation)
+    tiles = tiles.reshape(4, grid.tiling.batch, depth.output_size, height.tiles, grid.pitch, -1)
+    rows = tiles[rounds % 4, :, :, rounds // 4 * height.dilation + phase, : width.output_size]
+    _write_results(node, memory, OUTPUT_GAIN * rows.transpose(1, 4, 2, 0, 3).reshape(node.problem.y.shape))
 
 
 def resident_gemm(node: ResidentGemm, memory: Memory, span: Span) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.winograd.between import WinogradBetween
     from graphconv.nodes.winograd.input_transform import WinogradInput
     from graphconv.nodes.winograd.output_transform import WinogradOutput
+    from graphconv.nodes.winograd.row_input import RowInput
 
 
 def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
@@ -22,6 +23,14 @@ def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
     if node.prologue.changes_values:
         extra += device.gpu_costs.winograd.prologue_passes * node.x.spec.nbytes / device.bandwidth
     return streaming_seconds(node, units, device) + share * extra
+
+
+def row_input_seconds(node: RowInput, device: Device) -> float:
+    costs = device.gpu_costs.winograd
+    passes = costs.row_prologue_passes * node.prologue.changes_values + costs.row_gathering_passes * (
+        node.vec_size == 1
+    )
+    return streaming_seconds(node, 1, device) + passes * node.x.spec.nbytes / device.bandwidth
 
 
 def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:

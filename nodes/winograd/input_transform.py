@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
-from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
+from graphconv.core.tensors import POINTER_ALIGNMENT, Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
 from graphconv.nodes.fusion import Border, Ends, Prologue, is_same_view
 from graphconv.nodes.launch.borders import border_constants
@@ -15,6 +15,7 @@ from graphconv.nodes.launch.fused import FUSED_CONSTANTS, FusedArguments, FusedL
 from graphconv.nodes.launch.geometry import three_axes
 from graphconv.nodes.launch.launches import (
     WARP,
+    Constants,
     KernelLaunch,
     TensorStrides,
     channel_vec_size,
@@ -238,10 +239,7 @@ class WinogradInput(WinogradStage):
         input_transform(self, memory, span)
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
-        x, positions, layout = self.x.spec, self.tiling.positions, self._layout()
-        widths = three_axes(self.border.widths(len(self.tiling.axes)), 0)
-        grid = TileGrid.of(self.tiling, span, over_input=self.role == "input")
-        row_length, prologue = self.columns, FusedLaunch(self.prologue.fused)
+        x, positions, row_length = self.x.spec, self.tiling.positions, self.columns
         if self.transposes:
             words = 2 if positions <= 20 else 1
             vec_size = words * 4 // x.dtype.itemsize
@@ -256,12 +254,26 @@ class WinogradInput(WinogradStage):
             block = (team, max(1, _BLOCK_THREADS // team))
             blocks = ceil_div(span.length, block[1]) * rounds
         constants = {
-            **self.common_constants(layout, self.pieces),
-            "Source": x.dtype,
-            "Operand": self.domain.operand_dtype,
-            "VEC_SIZE": vec_size,
+            **self.constants(vec_size),
             "THREAD_LIMIT": thread_limit,
             "WHOLE_TILES": row_length <= block[0] * vec_size,
+        }
+        return kernel_launch(
+            "winograd_input_transposing" if self.transposes else "winograd_input",
+            constants,
+            self.arguments(span),
+            self.pointers,
+            blocks=blocks * self.pieces,
+            block=block,
+            declarations=f"{self.matrix_declarations(self.role)}\n{self.prologue_declaration(vec_size)}",
+        )
+
+    def constants(self, vec_size: int) -> Constants:
+        return {
+            **self.common_constants(self._layout(), self.pieces),
+            "Source": self.x.spec.dtype,
+            "Operand": self.domain.operand_dtype,
+            "VEC_SIZE": vec_size,
             "SCANNED": self.sample_peaks is not None,
             "MOST_PEAKS": MOST_PARTS,
             "HAS_COUNTERPART": self.counterpart is not None,
@@ -270,21 +282,27 @@ class WinogradInput(WinogradStage):
             "HAS_PROLOGUE": self.prologue.changes_values,
             "UPSAMPLES": bool(self.prologue.factors),
             "HAS_ENDS": any(self.ends),
-            **border_constants(widths, self.border.mode),
+            **border_constants(self._border_widths, self.border.mode),
             "LOW_PART": 0 if self.role == "input" and not self.halves_once else 1,
         }
+
+    def prologue_declaration(self, vec_size: int) -> str:
+        return FusedLaunch(self.prologue.fused).declaration("PrologueExpression", vec_size)
+
+    def arguments(self, span: Span) -> InputArguments:
+        grid, widths = TileGrid.of(self.tiling, span, over_input=self.role == "input"), self._border_widths
         peak_rows, peaks_per_sample = self.sample_peaks.spec.shape if self.sample_peaks else (0, 0)
         other = self.counterpart
-        arguments = InputArguments(
+        return InputArguments(
             counterpart=_Counterpart(None, None, *other.steps(self.tiling)) if other else _Counterpart(),
-            prologue=prologue.arguments(),
+            prologue=FusedLaunch(self.prologue.fused).arguments(),
             doublings=three_axes((factor.bit_length() - 1 for factor in self.prologue.factors), 0),
             border_before=three_axes((before for before, _ in self.border.amounts), 0),
             inner_size=tuple(size - width for size, width in zip(grid.size, widths, strict=True)),
             front=_End.of(self.ends.front),
             back=_End.of(self.ends.back),
-            x_strides=TensorStrides.of(x),
-            layout=layout,
+            x_strides=TensorStrides.of(self.x.spec),
+            layout=self._layout(),
             grid=grid,
             pieces=Pieces.of(self.tiling),
             peaks_per_sample=peaks_per_sample,
@@ -292,27 +310,24 @@ class WinogradInput(WinogradStage):
             chunk_rows=self.chunk_rows,
             samples=self.tiling.batch,
         )
-        return kernel_launch(
-            "winograd_input_transposing" if self.transposes else "winograd_input",
-            constants,
-            arguments,
-            {
-                "x": None if self.ends.cover(self.x) else self.x,
-                "front.data": self.ends.front,
-                "back.data": self.ends.back,
-                "v": self.v,
-                "tile_exponents": self.tile_exponents,
-                "sample_peaks": self.sample_peaks,
-                "counterpart.exponents": other.exponents if other else None,
-                "counterpart.least": other.least if other else None,
-                **prologue.pointers("prologue"),
-            },
-            blocks=blocks * self.pieces,
-            block=block,
-            declarations="\n".join(
-                [self.matrix_declarations(self.role), prologue.declaration("PrologueExpression", vec_size)]
-            ),
-        )
+
+    @property
+    def pointers(self) -> dict[str, Buffer | None]:
+        return {
+            "x": None if self.ends.cover(self.x) else self.x,
+            "front.data": self.ends.front,
+            "back.data": self.ends.back,
+            "v": self.v,
+            "tile_exponents": self.tile_exponents,
+            "sample_peaks": self.sample_peaks,
+            "counterpart.exponents": self.counterpart.exponents if self.counterpart else None,
+            "counterpart.least": self.counterpart.least if self.counterpart else None,
+            **FusedLaunch(self.prologue.fused).pointers("prologue"),
+        }
+
+    @property
+    def _border_widths(self) -> Shape:
+        return three_axes(self.border.widths(len(self.tiling.axes)), 0)
 
     def _layout(self) -> DomainLayout:
         channels = self.x.spec.shape[1] // self.v.spec.shape[1]

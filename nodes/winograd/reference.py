@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.core.sizes import ceil_div
+from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Memory, Span
+from graphconv.nodes.launch.guessed_scale import HEADROOM_BITS, probed
 from graphconv.nodes.launch.launches import WARP
 from graphconv.nodes.reference import (
     as_dense,
     exponent_for_peak,
     finite_peak,
     load,
+    per_channel,
     rounded,
+    settled_exponents,
     split_halves,
     store,
     with_border,
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.winograd.input_transform import WinogradInput
     from graphconv.nodes.winograd.output_transform import WinogradOutput
     from graphconv.nodes.winograd.range_scan import RangeScan
+    from graphconv.nodes.winograd.row_input import RowInput, RowRepair
     from graphconv.nodes.winograd.weight_gradient import WinogradWeightGradient
 
 
@@ -53,8 +58,10 @@ class _Windows(NamedTuple):
         shape = [axis.transform.size if over_x else axis.transform.outputs for axis in axes]
         steps = np.indices(shape).reshape(len(axes), -1) + np.reshape(first_taps or 0, (-1, 1))
         coordinates, inside = [samples], samples < tiling.batch
-        for axis, tile, step in zip(axes, np.unravel_index(in_sample, counts), steps, strict=True):
-            at = axis.first_output(tile) + step * axis.dilation - (axis.pad_before if over_x else 0)  # type: ignore[arg-type]
+        # Flat, as NumPy 2.4 unravels a column of more than 8,192 indices wrongly.
+        tiles = np.array(np.unravel_index(in_sample[:, 0], counts))[..., None]
+        for axis, tile, step in zip(axes, tiles, steps, strict=True):
+            at = axis.first_output(tile) + step * axis.dilation - (axis.pad_before if over_x else 0)
             coordinates.append(at)
             inside = inside & (at >= 0) & (at < (axis.input_size if over_x else axis.output_size))
         return cls(np.broadcast_arrays(*coordinates), inside)
@@ -120,6 +127,32 @@ def input_transform(node: WinogradInput, memory: Memory, span: Span) -> None:
         theirs = memory[other.exponents][np.arange(node.extent)[span.units] // rows * stride]
         tiles = np.ldexp(tiles, (memory[other.least][0] - theirs).reshape(-1, 1, 1, 1))
     _store_v(node, memory, tiles, peaks)
+
+
+def row_input(node: RowInput, memory: Memory) -> None:
+    """As if the last block of each sample had got all of it."""
+    x = _apply_prologue(node, memory)
+    points = np.moveaxis(x, 1, -1)
+    chunks = zero_padded(points, (*points.shape[:-1], round_up(x.shape[1], node.chunk)))
+    peaks = finite_peak(chunks.reshape(len(x), -1, node.chunk), 2)
+    guesses = exponent_for_peak(peaks[:, probed(peaks.shape[1])].max(axis=1), HEADROOM_BITS)
+    memory[node.guesses.exponents][...] = guesses
+    store(memory, node.guesses.peaks, np.zeros(()))
+    store(memory, node.guesses.peaks, peaks.max(axis=1), np.s_[:, -1])
+    _store_rows(node, memory, x, guesses)
+
+
+def row_repair(node: RowRepair, memory: Memory) -> None:
+    assert node.tile_exponents is not None
+    exponents, missed = settled_exponents(memory, node.guesses)
+    memory[node.tile_exponents][...] = exponents
+    if missed.any():
+        _store_rows(replace(node, tile_exponents=None), memory, _apply_prologue(node, memory), exponents)
+
+
+def _store_rows(node: RowInput, memory: Memory, x: Float64, exponents: NDArray[np.int32]) -> None:
+    scaled = np.ldexp(x, per_channel(exponents, x.ndim - 1))
+    _store_v(node, memory, _input_tiles(node, scaled, Span(0, node.tiling.tiles)), np.zeros(0))
 
 
 def _apply_prologue(node: WinogradInput, memory: Memory) -> Float64:

@@ -97,6 +97,7 @@ GRAPHS = {
     "fused winograd": convolution(
         ["winograd_fused", "direct"], "float16", NHWC, shape=(8, 64, 32, 32), tail="relu"
     ),
+    "rows": convolution(["winograd_rows", "direct"], "bfloat16", NCHW, tail="relu"),
     "resident": convolution(["implicit_gemm_bf16_resident", "direct"], "bfloat16", NHWC, tail="silu"),
     "packed taps": convolution(
         ["packed_taps", "implicit_gemm_bf16_mma"], "bfloat16", NCHW, shape=(8, 3, 256, 256)

@@ -27,6 +27,7 @@ CASES = [
     ("implicit_gemm_bf16_mma", "bfloat16", 136, 1, 1),
     ("implicit_gemm", "bfloat16", 320, 1, 1),
     (["winograd_fused", "direct"], "float16", 104, 1, 1),
+    (["winograd_rows", "implicit_gemm_fp16_patches"], "float16", 104, 1, 1),
     (["implicit_gemm_fp16_resident", "implicit_gemm_fp16_patches"], "float16", 40, 1, 1),
     ("direct", "float16", 48, 48, 1),
     ("direct", "bfloat16", 48, 48, 2),

@@ -164,7 +164,10 @@ def _fuse_second_result(flow: Dataflow, node: Node, source: Buffer) -> bool:
 
 def _fuse_prologue(flow: Dataflow, node: Node, operand: Buffer) -> Node | None:
     producer = flow.producer(operand)
-    if producer is None or not flow.is_alone(producer) or not flow.serves_only(operand, node):
+    if producer is None or not flow.is_alone(producer) or flow.is_output(operand):
+        return None
+    others = [each for each in flow.readers(operand) if each is not node]
+    if node.repairs or not all(each.repairs for each in others):
         return None
     if (offer := producer.as_prologue()) is None:
         return None
@@ -175,8 +178,11 @@ def _fuse_prologue(flow: Dataflow, node: Node, operand: Buffer) -> Node | None:
     if isinstance(fused, str):
         _note_refusal(flow, producer, node, fused)
         return None
-    flow.remove(producer)
-    flow.exchange(node, fused)
+    _all_take_over(
+        flow,
+        producer,
+        {node: fused} | {each: each.with_prologue(result, source, prologue, flow.device) for each in others},
+    )
     flow.note_origin(operand, Origin(source, prologue))
     if fused.idle_copy is None:
         return fused

@@ -24,7 +24,7 @@ _KIND_COLOURS = {
     "elementwise": "#ec5fb4",
     "range_scan": "#a39a12",
     "least_exponent": "#c0b860",
-    "pack_repair": "#a6f0c0",
+    **dict.fromkeys(("pack_repair", "transform_repair"), "#a6f0c0"),
     **dict.fromkeys(("transpose", "tile_copy"), "#3f6b2a"),
     "pointer_table": "#f3d2a2",
     "resample": "#a92fe0",

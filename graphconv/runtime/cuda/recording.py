@@ -10,6 +10,7 @@ from graphconv.nodes.base import Buffer
 from graphconv.nodes.launch.launches import KernelLaunch
 from graphconv.runtime.array_views import DEFAULT_STREAM
 from graphconv.runtime.cuda.binding import Setter, bound_arguments, setters
+from graphconv.runtime.cuda.contexts.with_bindings import launch_kernel
 from graphconv.runtime.cuda.driver import RELAXED_CAPTURE
 from graphconv.runtime.cuda.launcher import Launcher
 from graphconv.runtime.cuda.overlap import predecessors
@@ -76,6 +77,13 @@ class Recording:
         self._kernels: list[_MovableKernel] = []
         waits = predecessors(work, addresses, gpu.processors if overlaps else 0)
         ends: list[list[Any]] = []  # the graph's last nodes of each launch
+        self._movable, self._recorded_addresses, self._starts_early = (
+            movable,
+            addresses,
+            gpu.starts_kernels_early,
+        )
+        self._launches = [(item.launch, own) for item, own in zip(work, waits, strict=True)]
+        self._ends = ends
         # Relaxed, as other libraries may allocate and free, on this thread or another, while we record.
         checked(api.cuStreamBeginCapture(stream, RELAXED_CAPTURE))
         try:
@@ -109,13 +117,31 @@ class Recording:
             self._afterwards(stream)
 
     def add_to_capture(self, stream: Any, addresses: Sequence[int]) -> None:
-        """A stream that its owner is capturing takes no replay, so a copy of our graph joins theirs."""
+        """A stream that its owner is capturing takes no replay, so our launches join their graph."""
+        if self._launches and all(isinstance(launch, KernelLaunch) for launch, _ in self._launches):
+            self._launch_again(stream, addresses)
+            return
+        # A library's launches are its own, and go along in a copy of our graph.
         self._move(addresses)
         for kernel in self._kernels:
             checked(api.cuGraphKernelNodeSetParams(kernel.node, kernel.parameters))
         graph, frontier = _capture_frontier(stream)
         child = checked(api.cuGraphAddChildGraphNode(graph, frontier, len(frontier), self._graph))
         checked(_update_capture(stream, [child], None, 1, _REPLACE_DEPENDENCIES))
+
+    def _launch_again(self, stream: Any, moved: Sequence[int]) -> None:
+        """As nodes of the caller's graph, where the first can start early. Within a child graph it cannot."""
+        addresses = {**self._recorded_addresses, **dict(zip(self._movable, moved, strict=True))}
+        before = _capture_frontier(stream)[1]
+        nodes: list[Any] = []
+        for (launch, waits), (recorded,) in zip(self._launches, self._ends, strict=True):
+            assert isinstance(launch, KernelLaunch)
+            _follow(stream, [nodes[earlier] for earlier in waits] or before, self._starts_early)
+            parameters = checked(api.cuGraphKernelNodeGetParams(recorded))  # which own their `func`
+            launch_kernel(parameters.func, launch, bound_arguments(launch, addresses), stream)
+            nodes += _capture_frontier(stream)[1]
+        awaited = {earlier for _, waits in self._launches for earlier in waits}
+        _follow(stream, [node for index, node in enumerate(nodes) if index not in awaited], False)
 
     def _note_moving_pointers(
         self, launch: KernelLaunch, addresses: Mapping[Buffer, int], slots: Mapping[Buffer, int], stream: Any

@@ -19,6 +19,7 @@ from graphconv.nodes.hopper.config import (
     FusedTile,
     GemmTile,
     ResidentTile,
+    RowsTile,
     StageForm,
     Tile,
 )
@@ -105,6 +106,16 @@ def _valid_gemm_tiles(
     """The same for the hundred or so staged variants of a layer."""
     sizes = itertools.product(_block_columns(columns), lines, _clusters(device), BLOCK_ROWS)
     return [tile for tile in itertools.starmap(GemmTile, sizes) if tile.is_valid(form)]
+
+
+@functools.lru_cache(maxsize=256)
+def rows_tiles(shape: StackShape, result_bytes: int, device: Device) -> list[RowsTile]:
+    lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
+    sizes = itertools.product(_block_columns(shape.columns), lines, _clusters(device), BLOCK_ROWS)
+    return sorted(
+        (tile for tile in itertools.starmap(RowsTile, sizes) if tile.is_valid(shape.form)),
+        key=lambda tile: cost.rows_seconds(shape, tile, result_bytes, device),
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -92,7 +92,7 @@ def patch_weights_variants(problem: ConvProblem, device: Device) -> Iterator[Var
         return
     points = [tensor.size // tensor.shape[1] for tensor in problem.sources]
     farthest = max(*points, *(abs(pad) for pads in problem.padding for pad in pads))
-    applies = set(problem.stride) == {problem.groups} == {1} and min(points) > 0
+    applies = set(problem.stride) == {1} and min(points) > 0
     if applies and farthest <= INDEX_LIMIT // 4 and _tiles(problem, device):
         yield PatchWeightsVariant(problem, device)
 

@@ -10,7 +10,9 @@ from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.operand_pack import CHUNK, OperandPack, OperandRepair, PackGrid
+from graphconv.nodes.launch.guessed_scale import Guesses
 from graphconv.nodes.launch.tensor_maps import images_strides
+from graphconv.nodes.pointwise.transposing_copy import Transposition
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.operands.rearranging import copy_step
 
@@ -64,13 +66,14 @@ def prepare_operand(
     It may have gaps if it is read through a tensor map, which counts its points as `map_grid`.
     """
     spec = packed_spec(source.spec, groups, form)
-    if (spec.shape, spec.dtype) == (source.spec.shape, source.spec.dtype) and (
+    has_form = (spec.shape, spec.dtype) == (source.spec.shape, source.spec.dtype)
+    if has_form and (
         spec.lies_like(source.spec.strides) or (map_grid and images_strides(source.spec, map_grid))
     ):
         return Operand(source), []
 
     packed = conv.new_buffer(f"{role}_packed", spec)
-    if form is OperandForm.TF32:
+    if form is OperandForm.TF32 or (has_form and Transposition(source.spec, spec).pays):
         return Operand(packed), [copy_step(conv, role, source, packed, device)]
 
     samples = spec.shape[0]
@@ -86,11 +89,7 @@ def prepare_operand(
     if source.spec.dtype is not DType.FLOAT32:
         return Operand(pack.packed), [Step.whole(pack)]
 
-    pack = replace(
-        pack,
-        guesses=conv.new_buffer(f"{role}_guesses", TensorSpec.dense((grid.scopes,), DType.INT32)),
-        peaks=conv.new_buffer(f"{role}_peaks", TensorSpec.dense((grid.scopes, grid.parts), DType.FLOAT32)),
-    )
+    pack = replace(pack, guesses=Guesses.new(conv.new_buffer, role, grid.scopes, grid.parts))
     exponents = conv.new_buffer(f"{role}_scales", TensorSpec.dense((samples,), DType.INT32))
     repair = OperandRepair(operation=conv.operation, label=role, pack=pack, exponents=exponents)
     return Operand(pack.packed, exponents), [Step.whole(pack), Step.whole(repair)]

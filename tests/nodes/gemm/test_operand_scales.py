@@ -5,7 +5,7 @@ import pytest
 
 import graphconv as gcv
 from graphconv.graph import snapshot
-from graphconv.nodes.gemm.operand_pack import HEADROOM_BITS
+from graphconv.nodes.launch.guessed_scale import HEADROOM_BITS
 from graphconv.verification import reference
 from graphconv.verification.measurement import measure_error
 from tests.harness import conv_graph, normal, run_poisoned

@@ -15,6 +15,7 @@ ALGORITHMS = {
     "halo": "implicit_gemm_fp16_halo",
     "resident": "implicit_gemm_fp16_resident",
     "fused": "winograd_fused",
+    "rows": "winograd_rows",
     "staged": "winograd_2x2_fp16_m32",
 }
 

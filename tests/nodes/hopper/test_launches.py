@@ -21,6 +21,7 @@ from graphconv.nodes.hopper.patch_gradient import PatchWeightGradient
 from graphconv.nodes.hopper.resident import ResidentGemm
 from graphconv.nodes.hopper.weight_gradient import HopperWeightGradient
 from graphconv.nodes.hopper.winograd_fused import FusedWinograd
+from graphconv.nodes.hopper.winograd_rows import RowsWinograd
 from graphconv.planning.selection.estimates import offers
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
@@ -33,6 +34,7 @@ HopperNode = (
     | HopperWeightGradient
     | FusedWinograd
     | ResidentGemm
+    | RowsWinograd
     | PatchWeightGradient
 )
 FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
@@ -170,6 +172,7 @@ def test_random_problems(processors):
         "hopper_patch_weights",
         "hopper_resident",
         "winograd_fused",
+        "winograd_rows",
     }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphconv.nodes.hopper import convolution
-from graphconv.nodes.hopper.config import FusedTile, GemmTile
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.harness import assert_matches_reference, normal
 from tests.nodes.hopper.graphs import ALGORITHMS, outputs_of, plan_for, simulated_and_real
@@ -13,7 +13,7 @@ from tests.planning.passes.test_passes import Net, run_kinds
 
 pytestmark = simulated_and_real
 
-KERNELS = {name: ALGORITHMS[name] for name in ("implicit", "halo", "resident", "fused")}
+KERNELS = {name: ALGORITHMS[name] for name in ("implicit", "halo", "resident", "fused", "rows")}
 each_kernel = pytest.mark.parametrize("algorithm", KERNELS.values(), ids=KERNELS)
 
 
@@ -77,7 +77,7 @@ NORMED = {
 @pytest.mark.usefixtures("small_samples")
 def test_moments(gpu, algorithm, case):
     shape, channels, groups = NORMED[case]
-    if groups > 1 and algorithm == KERNELS["resident"]:
+    if groups > 1 and algorithm in (KERNELS["resident"], KERNELS["rows"]):
         shape, groups = (2, 32, *shape[2:]), 1
     net = Net(shape, "float16", channels_last=True)
     w = net.random(channels, 32, *[3] * len(shape[2:]), scale=0.05)
@@ -91,6 +91,7 @@ def test_moments(gpu, algorithm, case):
         ("implicit", GemmTile(128, 64, 2, 192)),
         ("halo", GemmTile(192, 64, 2, 256)),
         ("fused", FusedTile(128, 64, 2, 8)),
+        ("rows", RowsTile(128, 64, 2, 128)),
     ],
     ids=str,
 )

@@ -19,6 +19,9 @@ GEOMETRIES = {
     "one channel": ((2, 1, 5, 9, 9), (24, 1, 2, 2, 3), {"padding": (3, 0, 2), "dilation": (1, 3, 2)}),
     "an image": ((3, 64, 21, 70), (64, 64, 3, 3), {"padding": 1}),
     "one tile": ((1, 16, 4, 13), (16, 16, 4, 5), {}),
+    "groups of 8": ((3, 72, 15, 20), (72, 8, 3, 3), {"padding": 1, "groups": 9}),
+    "groups of 64": ((2, 128, 9, 20), (128, 64, 3, 3), {"padding": 1, "groups": 2}),
+    "depthwise": ((2, 43, 15, 20), (43, 1, 5, 5), {"padding": 2, "groups": 43}),
     "a vocoder's": ((3, 32, 700), (48, 32, 7), {"padding": 27, "dilation": 9}),
 }
 

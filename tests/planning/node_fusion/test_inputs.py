@@ -2,11 +2,14 @@
 
 import pytest
 
+from graphconv.graph import snapshot
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import FusedTile, ResidentTile
 from graphconv.planning.passes import concatenation
 from graphconv.planning.probing.excerpts import inside_border
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
+from graphconv.verification.measurement import measure_error
+from graphconv.verification.reference import evaluate
 from tests.harness import assert_matches_reference, normal
 from tests.nodes.hopper.graphs import ALGORITHMS, outputs_of, plan_for, simulated_and_real
 from tests.planning.passes.test_cached_frames import checked_on
@@ -21,6 +24,7 @@ FUSED, RESIDENT, STAGED, FOLDED = (
     ALGORITHMS["staged"],
     "winograd_1x2x2_fp16_m32_folded",
 )
+ROWS = ALGORITHMS["rows"]
 SHAPES = {"1-D": (2, 64, 301), "2-D": (3, 40, 23, 70), "3-D": (2, 32, 5, 17, 10)}
 
 
@@ -85,6 +89,18 @@ def test_a_prologue_is_applied_again_where_v_overflows(gpu):
 
 
 @simulated_and_real
+@pytest.mark.parametrize("rank", ["2-D", "3-D"])
+def test_a_prologue_is_applied_again_where_the_guessed_scale_misses(gpu, rank):
+    net = start(rank)
+    net.output("y", layer(net, net.silu(net.add(net.x, net.random(net.x.shape[1], *[1] * int(rank[0]))))))
+    plan, x = plan_for(net, gpu, algorithm=ROWS), normal(net.x.shape, "float16", channels_last=True)
+    x[1, 7, ..., 3, 4] = 3000
+    assert run_kinds(plan) == ["input_transform", "transform_repair", "fused_winograd"]
+    found, expected = outputs_of(plan, {"x": x})["y"], evaluate(snapshot(net), {"x": x})["y"]
+    assert measure_error(found, expected).l2 <= 1e-3
+
+
+@simulated_and_real
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 @pytest.mark.parametrize(
     ("algorithm", "rank"),
@@ -94,6 +110,8 @@ def test_a_prologue_is_applied_again_where_v_overflows(gpu):
         *((RESIDENT, rank) for rank in SHAPES),
         (STAGED, "2-D"),
         (FOLDED, "3-D"),
+        (ROWS, "2-D"),
+        (ROWS, "3-D"),
     ],
 )
 def test_a_border_is_read_in_the_kernel(gpu, algorithm, rank, mode):
@@ -103,7 +121,7 @@ def test_a_border_is_read_in_the_kernel(gpu, algorithm, rank, mode):
 
 
 @simulated_and_real
-@pytest.mark.parametrize("algorithm", [FUSED, RESIDENT, FOLDED])
+@pytest.mark.parametrize("algorithm", [FUSED, RESIDENT, FOLDED, ROWS])
 def test_repeated_frames_beside_zeros(gpu, algorithm):
     net = start("3-D")
     y = layer(net, net.pad(net.x, (0, 0, 0, 0, 2, 0), mode="replicate"), padding=(0, 1, 1))
@@ -111,10 +129,11 @@ def test_repeated_frames_beside_zeros(gpu, algorithm):
 
 
 @simulated_and_real
-def test_the_input_transform_reads_any_border_of_an_upsampled_tensor(gpu):
+@pytest.mark.parametrize("algorithm", [STAGED, ROWS])
+def test_the_input_transform_reads_any_border_of_an_upsampled_tensor(gpu, algorithm):
     net = start("2-D")
     padded = net.pad(net.interpolate(activated(net), scale_factor=2), (5, 0, 2, 3), mode="circular")
-    kinds = run_kinds(checked_on(gpu, net, layer(net, padded), STAGED))
+    kinds = run_kinds(checked_on(gpu, net, layer(net, padded), algorithm))
     assert kinds[:3] == ["moments", "coefficients", "input_transform"]
 
 
@@ -145,7 +164,7 @@ def test_a_tensor_is_padded_in_place_only_for_a_kernel_that_needs_it(monkeypatch
     assert (len(kinds), "resample" in kinds) == (nodes, False)
 
 
-@pytest.mark.parametrize("algorithm", [FUSED, STAGED])
+@pytest.mark.parametrize("algorithm", [FUSED, STAGED, ROWS])
 def test_probes_look_inside_the_border(monkeypatch, algorithm):
     simulate_gpus(monkeypatch)
     net = start("2-D")

@@ -58,7 +58,13 @@ def test_no_frame_is_copied(gpu, batch, frames, padding):
 
 @simulated_and_real
 @pytest.mark.parametrize(
-    "algorithm", ["implicit_gemm_fp16_resident", "winograd_1x2x2_fp16_m32_folded", "winograd_2x2x2_fp16_m32"]
+    "algorithm",
+    [
+        "implicit_gemm_fp16_resident",
+        "winograd_1x2x2_fp16_m32_folded",
+        "winograd_2x2x2_fp16_m32",
+        "winograd_rows",
+    ],
 )
 @pytest.mark.parametrize(("batch", "frames", "padding"), [(3, 5, 0), (2, 3, 1)])
 @pytest.mark.usefixtures("small_frames")

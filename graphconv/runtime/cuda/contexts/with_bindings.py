@@ -91,11 +91,15 @@ class BindingsContext(Context):
     def launch(
         self, function: Any, launch: KernelLaunch, arguments: ctypes.Structure, stream: OwnStream
     ) -> None:
-        """The driver copies the one parameter to where the kernel has it."""
-        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        grid, block = (launch.blocks, 1, 1), (*launch.block, 1)
-        checked(
-            api.cuLaunchKernel(
-                function, *grid, *block, launch.shared_bytes, stream.handle, ctypes.addressof(parameters), 0
-            )
+        launch_kernel(function, launch, arguments, stream.handle)
+
+
+def launch_kernel(function: Any, launch: KernelLaunch, arguments: ctypes.Structure, stream: Any) -> None:
+    """The driver copies the one parameter to where the kernel has it."""
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+    grid, block = (launch.blocks, 1, 1), (*launch.block, 1)
+    checked(
+        api.cuLaunchKernel(
+            function, *grid, *block, launch.shared_bytes, stream, ctypes.addressof(parameters), 0
         )
+    )

@@ -1,0 +1,164 @@
+"""F(4, 3) down an image's rows on Hopper. V is stored, and the output transform is inside the GEMM."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from graphconv.core.devices import Device
+from graphconv.core.dtypes import ROUNDING_ERROR, DType
+from graphconv.core.problems import ConvProblem, Direction
+from graphconv.core.tensors import TensorSpec
+from graphconv.nodes.base import Step
+from graphconv.nodes.gemm.implicit_gemm import Operand
+from graphconv.nodes.hopper.config import RowsTile, not_hopper
+from graphconv.nodes.hopper.winograd_rows import TRANSFORM, RowGrid, RowsWinograd
+from graphconv.nodes.launch.guessed_scale import Guesses
+from graphconv.nodes.launch.launches import INDEX_LIMIT
+from graphconv.nodes.winograd.filter_transform import WinogradFilter
+from graphconv.nodes.winograd.row_input import RowInput, RowRepair, RunGrid
+from graphconv.numerics.winograd.domains import Domain
+from graphconv.numerics.winograd.error_model import axis_gain, predicted_error, with_spread
+from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
+from graphconv.solvers.cost.hopper_tiles import TiledVariant, rows_tiles
+from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
+from graphconv.solvers.operands.split_reduction import split_writer
+
+# The two parked positions' share of the squared error that rounding all of M would cause.
+_PARKED_POWER = 0.45
+
+
+@dataclass(frozen=True)
+class RowsVariant(TiledVariant[RowsTile]):
+    """`problem` is a forward convolution."""
+
+    problem: ConvProblem
+    device: Device
+    domain: Domain
+
+    @property
+    def is_split(self) -> bool:
+        return self.domain is Domain.SPLIT
+
+    @property
+    def name(self) -> str:
+        return f"winograd_rows_{'split' if self.is_split else 'fp16'}"
+
+    @property
+    def tiles(self) -> Sequence[RowsTile]:
+        shape = RowGrid(self.problem).shape(self.domain.halves)
+        return rows_tiles(shape, TRANSFORM.outputs * self.problem.y.dtype.itemsize, self.device)
+
+    @property
+    def error(self) -> float:
+        problem, tiling = self.problem, RowGrid(self.problem).tiling
+        # A split operand's small products are truncated like the large ones, in the same sums.
+        terms = problem.group_in_channels * self.domain.parts
+        error = predicted_error(tiling, self.domain, terms, problem.y.dtype, self.device)
+        if not self.is_split:  # half of the outputs are parked too
+            power = _PARKED_POWER * math.prod(map(axis_gain, tiling.axes)) ** 2 + 0.5
+            error = math.hypot(error, ROUNDING_ERROR[DType.FLOAT16] * math.sqrt(power))
+        return with_spread(error, problem)
+
+    @property
+    def reads_gaps(self) -> bool:
+        return True
+
+    @property
+    def units(self) -> int:
+        return 1
+
+    def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
+        grid, processors = RowGrid(self.problem), self.device.processors
+        columns, terms, samples = self.problem.y.shape[1], grid.terms, grid.tiling.batch
+
+        def operand(role: str, rows: int, taps: int, scales: int) -> Operand:
+            shape = (TRANSFORM.size, 1, rows, self.domain.halves * taps * terms)
+            return Operand(
+                conv.new_buffer(role, TensorSpec.dense(shape, DType.FLOAT16)),
+                conv.new_buffer(f"{role}_scales", TensorSpec.dense((scales,), DType.INT32)),
+            )
+
+        v, u = (
+            operand("V", grid.x_tiling.tiles, 1, samples),
+            operand("U", columns, grid.tiling.pieces, columns),
+        )
+        filters = WinogradFilter(
+            operation=conv.operation,
+            tiling=grid.tiling,
+            domain=self.domain,
+            halves_once=True,
+            w=conv.w,
+            u=u.packed,
+            channel_exponents=u.exponents,
+        )
+        runs = RunGrid.of(grid.x_tiling, conv.x.spec, terms)
+        transform = RowInput(
+            operation=conv.operation,
+            tiling=grid.x_tiling,
+            domain=self.domain,
+            halves_once=True,
+            x=conv.x,
+            v=v.packed,
+            tile_exponents=None,
+            sample_peaks=None,
+            grid=runs,
+            guesses=Guesses.new(conv.new_buffer, "V", samples, runs.parts(samples, processors)),
+            processors=processors,
+        )
+        repair = RowRepair(**vars(replace(transform, tile_exponents=v.exponents)))
+        gemm = RowsWinograd(
+            operation=conv.operation,
+            problem=self.problem,
+            left=v,
+            right=u,
+            split_operands=self.is_split,
+            writer=split_writer(conv, 1)[0],
+            tile=self.tile,
+            processors=processors,
+        )
+        return [Step.whole(node) for node in (filters, transform, repair, gemm)]
+
+
+class RowsWinogradSolver(Solver):
+    name = "winograd_rows"
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return "fp16", "split"
+
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        if refusal := unsupported_device(device) or not_hopper(device):
+            return refusal
+        if problem.direction is Direction.BACKWARD_WEIGHTS or problem.is_integer:
+            return "computes y and dx, in floats"
+        if set(problem.stride) != {1} or problem.groups > 1:
+            return "needs stride 1 and one group"
+        if problem.filter_shape[-2:-1] != (TRANSFORM.taps,):
+            return f"needs an image or a volume, and a filter {TRANSFORM.taps} high"
+        forward = as_forward(problem)
+        if 0 in (forward.x.size, forward.y.size):
+            return "has no tiles in an empty tensor"
+        if _largest_count(RowGrid(forward)) > INDEX_LIMIT // 4:
+            return f"counts its tiles and chunks up to {INDEX_LIMIT // 4:,}: split the input"
+        if not RowsVariant(forward, device, Domain.FP16_M32).tiles:
+            return "cannot hold so wide a filter's taps in shared memory"
+        return None
+
+    def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
+        forward = as_forward(problem)
+        for domain in (Domain.FP16_M32, *[Domain.SPLIT] * (forward.x.dtype is DType.FLOAT32)):
+            if (variant := RowsVariant(forward, device, domain)).tiles:
+                yield in_direction_of(problem, device, variant)
+
+
+def _largest_count(grid: RowGrid) -> int:
+    problem, shape = grid.problem, grid.shape(2)
+    reach = max(*problem.dilation, *(abs(pad) for pads in problem.padding for pad in pads))
+    return max(
+        grid.x_tiling.tiles,
+        shape.gemms * shape.rows * shape.columns // 128,
+        math.prod(RunGrid.of(grid.x_tiling, problem.x, shape.tap_terms)),
+        problem.x.size // problem.x.shape[0] // 4,
+        shape.taps * max(shape.tap_terms, shape.columns),
+        reach * max(grid.plane_rows * grid.tiling.pieces, 16),
+    )
