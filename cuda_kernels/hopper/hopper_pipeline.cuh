@@ -103,9 +103,6 @@ template <class Produce, class Consume> inline void run_roles(Produce produce, C
     produce(threadIdx.x == CONSUMERS * WARPGROUP);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    if constexpr (STAGGER_CYCLES > 0)
-      for (const unsigned start = clock(); unsigned(clock()) - start < warpgroup * STAGGER_CYCLES;) {
-      }
     consume(warpgroup);
   }
 }

@@ -18,7 +18,7 @@ struct Arguments {
   int segments, terms, columns, left_bytes;
   unsigned rows, tiles;
 };
-static_assert(ROW_TILES == 1);
+static_assert(ROW_TILES == 1 && CLUSTER == 1);
 
 constexpr int position_at(int order) { return order < 4 ? order + 1 : order == 4 ? 0 : 5; }
 

@@ -22,6 +22,7 @@ from graphconv.graph import Graph, snapshot
 from graphconv.planning.options import PlanOptions, Source, StoreLike
 from graphconv.planning.schedule import BufferRecord, Schedule
 from graphconv.runtime.arguments import Signature
+from graphconv.runtime.cuda import inquiry
 from graphconv.runtime.discovery import check_can_run, make_executor, resolve_device
 from graphconv.runtime.executor import Executor, random_array
 from graphconv.tuning import checking, store
@@ -265,15 +266,17 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, thread
     By default a CPU plan keeps its threads, and a GPU plan takes the first GPU. For another model of
     device, or another number of threads, it is planned again with a warning.
     """
-    # Reading the file and its checksum leave the interpreter free, and take as long as these imports.
-    with uninterrupted(), ThreadPoolExecutor(1) as reader:
-        from graphconv.saving import container
+    # Reading the file and asking the driver leave the interpreter free, and take as long as these imports.
+    with ThreadPoolExecutor(1) as reader:
+        with uninterrupted():
+            from graphconv.saving import container
 
-        file, what = container.named(path, "load_plan")
-        contents = reader.submit(container.read, file, what)
-        from graphconv.api.saved_plans import SavedPlan
+            file, what = container.named(path, "load_plan")
+            contents = reader.submit(container.read, file, what)
+            reader.submit(lambda: contents.result().is_for_a_gpu and inquiry.reports_from_a_child())
+            from graphconv.api.saved_plans import SavedPlan
 
-    saved = SavedPlan.of(contents.result(), what)
+        saved = SavedPlan.of(contents.result(), what)
     return saved.plan_with_default_store(saved.target(device, threads, "load_plan"))
 
 

@@ -47,6 +47,9 @@ class HopperCosts(NamedTuple):
     store_cycles_per_byte: float
     narrowest_store_bytes: float
     moments_bytes: float
+    operand_bytes: float
+    row_join_cycles: float
+    crowded_store_share: float
     halo_row_columns: float
     shortest_halo_cycles: float
     copy_cycles_per_byte: float

@@ -30,6 +30,10 @@ class Contents(NamedTuple):
     description: dict[str, Any]
     data: Bytes  # read-only
 
+    @property
+    def is_for_a_gpu(self) -> bool:
+        return self.description["decisions"]["gpu"] is not None
+
 
 class DataSection:
     """Gathers arrays without copying them, and says where each will lie."""

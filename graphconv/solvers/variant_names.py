@@ -27,7 +27,7 @@ _FAMILIES = (
     (["implicit_gemm"], ["int8_mma", "tf32_wgmma"]),
     (["implicit_gemm"], ["im2col", "col2im"], ["", "short"]),
     (["implicit_gemm_im2col_raw"],),
-    (["direct"], ["fp32", "int32"], ["", "repacked", "sliding"]),
+    (["direct"], ["fp32", "int32"], ["", "repacked", "sliding", "sliding_repacked"]),
     (["direct"], ["channels", "groups", "rows"]),
     (["subpixel_implicit_gemm"], ["fp16_mma", "bf16_mma", "split_mma", "col2im", "col2im_short"]),
     (["subpixel_implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["wgmma"]),

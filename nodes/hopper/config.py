@@ -102,10 +102,16 @@ class WeightsTile(GemmTile):
 class RowsTile(GemmTile):
     """For cuda_kernels/hopper/winograd_rows.cu. Two of its four sets of sums are in fp16, unless split."""
 
+    def is_crowded(self, halves: int) -> bool:
+        """Whether the sums leave too few registers for an epilogue to load several things at once."""
+        return self._sums(halves) // (self.consumers * WARPGROUP) == _MOST_SUMS_PER_THREAD[2]
+
+    def _sums(self, halves: int) -> int:
+        return (2 + halves) * self.block_rows * self.block_columns
+
     def is_valid(self, form: StageForm) -> bool:
-        sums = (2 + form.halves) * self.block_rows * self.block_columns
         fits = self.block_rows == 64 * self.consumers and self.block_rows + form.halo <= LONGEST_BOX
-        return fits and self._is_valid(self.stages(form), sums)
+        return fits and self._is_valid(self.stages(form), self._sums(form.halves))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, Tile
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
 from graphconv.nodes.launch.cuda_printer import instruction_count
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _PRODUCTS_PER_CYCLE = 2048
 _SECTOR_BYTES = _STEP_BYTES = 32
+# A narrower tile of a channels-first result of 16 bits fills no sector.
+SECTOR_POINTS = _SECTOR_BYTES // 2
 
 
 def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device) -> float:
@@ -32,23 +34,7 @@ def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device)
 
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
-    return _stack_seconds(device.gpu_costs.hopper_gemm, shape, tile, result_bytes, device, promotes=True)
-
-
-def rows_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
-    return _stack_seconds(device.gpu_costs.hopper_rows, shape, tile, result_bytes, device, promotes=False)
-
-
-def _stack_seconds(
-    kernel: HopperKernelCosts,
-    shape: StackShape,
-    tile: GemmTile,
-    result_bytes: float,
-    device: Device,
-    *,
-    promotes: bool,
-) -> float:
-    costs = device.gpu_costs.hopper
+    costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_gemm
     sums = tile.block_rows * tile.block_columns
     # With few columns, reading the rows from shared memory takes longer than multiplying them.
     columns = (
@@ -60,12 +46,26 @@ def _stack_seconds(
     rows = (tile.block_rows + shape.halo) / shape.stage_taps
     lines = shape.halves * (rows + tile.block_columns / tile.cluster)
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
-    promotion = promotes * (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
+    promotion = (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
     stage = overlapped(products * kernel.product, copies) + promotion + kernel.stage_cycles
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
     cycles = main_loop + sums * result_bytes * costs.store_cycles_per_byte
+    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
+
+
+def rows_seconds(
+    shape: StackShape, tile: RowsTile, itemsize: int, result_bytes: float, device: Device
+) -> float:
+    costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_rows
+    sums = tile.block_rows * tile.block_columns
+    columns = max(tile.block_columns, costs.halo_row_columns + tile.block_columns / 2)
+    products = tile.block_rows * columns * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+    if tile.is_crowded(shape.halves):
+        result_bytes += (result_bytes - itemsize) * costs.crowded_store_share
+    finish = 4 * sums * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
+    cycles = shape.stage_count(tile) * (products * kernel.product + kernel.stage_cycles) + finish
     return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
@@ -87,6 +87,8 @@ def fused_seconds(
         * (4 if tile.passes == 1 else 3)
         * (costs.fused_load_cycles + grid.conflicted_share * costs.fused_conflict_cycles)
     )
+    if not problem.y.channels_last and grid.width < SECTOR_POINTS:
+        result_bytes *= 2
     store = TILE_OUTPUTS * tile.TILES * tile.block_columns * result_bytes * costs.store_cycles_per_byte
     lines = tile.stage_bytes / tile.line_bytes / tile.cluster + grid.patch_lines / width
     copies = (
@@ -146,7 +148,9 @@ def stored_bytes(destination: Destination, device: Device) -> float:
     each = max(
         itemsize, costs.narrowest_store_bytes / max(destination.vec_size, 2 + destination.pairs_points)
     )
-    return each * (2 if destination.second else 1) + (costs.moments_bytes if destination.moments else 0)
+    operands = sum(any(each.spec.strides[2:]) for each in destination.writer.epilogue.point_operands)
+    others = operands * costs.operand_bytes + (costs.moments_bytes if destination.moments else 0)
+    return each * (2 if destination.second else 1) + others
 
 
 def _line_cycles(tap_bytes: int, tile: Tile, costs: HopperCosts) -> float:

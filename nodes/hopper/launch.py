@@ -22,7 +22,6 @@ from graphconv.nodes.launch.tensor_maps import TensorMap
 
 # The threads that share a row of the sums.
 _QUAD = 4
-_STAGGER = 0
 
 
 class _MomentParts(ctypes.Structure):
@@ -177,7 +176,6 @@ def hopper_launch(
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
         "SHARED_BYTES": SHARED_BYTES,
-        "STAGGER_CYCLES": _STAGGER,
     }
     wgmma = declare_wgmma(
         constants.get("PRODUCT_COLUMNS", tile.block_columns), dtype, terms_apart=destination.terms_apart

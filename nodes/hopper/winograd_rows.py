@@ -139,10 +139,9 @@ class RowsWinograd(HopperConvolution):
         return self.tile.blocks(self.shape.tiles(self.tile), self.processors)
 
     def seconds(self, units: int, device: Device) -> float:
-        stored = TRANSFORM.outputs * cost.stored_bytes(self.destination, device)
-        return cost.with_traffic(
-            self, units, cost.rows_seconds(self.shape, self.tile, stored, device), device
-        )
+        stored = cost.stored_bytes(self.destination, device)
+        on_chip = cost.rows_seconds(self.shape, self.tile, self.problem.y.dtype.itemsize, stored, device)
+        return cost.with_traffic(self, units, on_chip, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.hopper.reference import rows_winograd
@@ -166,7 +165,7 @@ class RowsWinograd(HopperConvolution):
         arguments = _Arguments(
             destination=destination.arguments,
             column_blocks=Divider.of(ceil_div(shape.columns, tile.block_columns)),
-            row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows * tile.cluster)),
+            row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows)),
             pitch=Divider.of(grid.pitch),
             tile_rows=Divider.of(height.tiles),
             planes=Divider.of(depth.output_size),

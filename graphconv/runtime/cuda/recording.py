@@ -174,7 +174,7 @@ def is_capturing(stream: int) -> bool:
 def _follow(stream: Any, nodes: list[Any], starts_early: bool) -> None:
     """The next launch waits for these alone.
 
-    After a single kernel it may start once that one's blocks have left, and await their writes for itself.
+    After a single kernel it may start once all that one's blocks are at work, and await their end for itself.
     """
     edges = None
     if starts_early and [checked(api.cuGraphNodeGetType(node)) for node in nodes] == [_KERNEL_NODE]:

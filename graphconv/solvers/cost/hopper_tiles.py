@@ -11,6 +11,7 @@ from graphconv.core.devices import Device
 from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
+from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import (
@@ -109,28 +110,35 @@ def _valid_gemm_tiles(
 
 
 @functools.lru_cache(maxsize=256)
-def rows_tiles(shape: StackShape, result_bytes: int, device: Device) -> list[RowsTile]:
+def rows_tiles(shape: StackShape, y: TensorSpec, device: Device) -> list[RowsTile]:
+    """Ranked for an epilogue of middling weight. Pairs of blocks gain nothing, as copies do not bound it."""
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
-    sizes = itertools.product(_block_columns(shape.columns), lines, _clusters(device), BLOCK_ROWS)
+    sizes = itertools.product(_block_columns(shape.columns), lines, [1], BLOCK_ROWS)
+    costs = device.gpu_costs.hopper
+    stored = y.dtype.itemsize + costs.moments_bytes if y.channels_last else costs.narrowest_store_bytes / 2
     return sorted(
         (tile for tile in itertools.starmap(RowsTile, sizes) if tile.is_valid(shape.form)),
-        key=lambda tile: cost.rows_seconds(shape, tile, result_bytes, device),
+        key=lambda tile: cost.rows_seconds(shape, tile, y.dtype.itemsize, stored, device),
     )
 
 
 @functools.lru_cache(maxsize=256)
 def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
-    """By width: the few that need the fewest blocks, with an eye to the banks and the patch's size."""
+    """By width: the few that need the fewest blocks, with an eye to the banks, the stores and the patch."""
     columns = upright(problem.y.shape[2:], 1)[2]
     even_cuts = (ceil_div(columns, blocks) for blocks in range(1, 9))
     widths = {1, 2, 4, 8, 16, 32, 64, *(round_up(width, step) for width in even_cuts for step in (1, 2))}
     grids = (
         FusedGrid.of(problem, width) for width in sorted(widths) if width <= min(columns + 3, FusedTile.TILES)
     )
-    ranked = sorted(
-        filter(None, grids),
-        key=lambda grid: grid.blocks * (1 + 0.15 * grid.conflicted_share + grid.patch_lines / 4000),
-    )
+
+    def weight(grid: FusedGrid) -> float:
+        splits_sectors = not problem.y.channels_last and grid.width < cost.SECTOR_POINTS
+        return grid.blocks * (
+            1 + 0.15 * grid.conflicted_share + 0.2 * splits_sectors + grid.patch_lines / 4000
+        )
+
+    ranked = sorted(filter(None, grids), key=weight)
     return {grid.width: grid for grid in ranked[:_BLOCK_WIDTHS]}
 
 
@@ -143,11 +151,11 @@ def fused_tiles(problem: ConvProblem, device: Device) -> list[FusedTile]:
         FusedTile,
         itertools.product(_block_columns(problem.group_out_channels), lines, _clusters(device), grids),
     )
+    y = problem.y
+    stored = y.dtype.itemsize if y.channels_last else device.gpu_costs.hopper.narrowest_store_bytes / 3
     return sorted(
         (tile for tile in tiles if tile.is_valid),
-        key=lambda tile: cost.fused_seconds(
-            problem, grids[tile.block_width], tile, problem.y.dtype.itemsize, device
-        ),
+        key=lambda tile: cost.fused_seconds(problem, grids[tile.block_width], tile, stored, device),
     )
 
 

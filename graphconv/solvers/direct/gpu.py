@@ -18,6 +18,7 @@ from graphconv.numerics.summation import SUM_ERROR
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.operands.rearranging import copy_step, split_groups
 from graphconv.solvers.operands.split_reduction import split_writer
+from graphconv.solvers.retelling import Retold
 
 # A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
 _FEWEST_POINTS = 32
@@ -99,17 +100,30 @@ class DirectVariant(Variant):
         return [Step.whole(node), *total]
 
 
-class RepackedVariant(DirectVariant):
-    """The weight gradient from channels-last copies of x and dy, which `problem` describes."""
+@dataclass(frozen=True)
+class Repacked(Retold):
+    """On channels-last copies of x and y, which `problem` describes."""
+
+    problem: ConvProblem
+    device: Device
 
     @property
     def name(self) -> str:
-        return f"{super().name}_repacked"
+        return f"{self.inner.name}_repacked"
+
+    @property
+    def family(self) -> object:
+        return Repacked, self.inner.family
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
-        x, y = conv.new_buffer("x", self.problem.x), conv.new_buffer("dy", self.problem.y)
-        copies = [copy_step(conv, "x", conv.x, x, self.device), copy_step(conv, "dy", conv.y, y, self.device)]
-        return copies + super().lower(replace(conv, problem=self.problem, x=x, y=y), in_flight)
+        copies = {role: conv.new_buffer(role, getattr(self.problem, role)) for role in "xy"}
+        steps = self.inner.lower(replace(conv, problem=self.problem, x=copies["x"], y=copies["y"]), in_flight)
+        for role, copy in copies.items():
+            if role == self.problem.direction.roles[2]:
+                steps.append(copy_step(conv, role, copy, conv.result, self.device))
+            else:
+                steps.insert(0, copy_step(conv, role, getattr(conv, role), copy, self.device))
+        return steps
 
 
 @dataclass(frozen=True)
@@ -162,9 +176,15 @@ class GpuDirect(Solver):
         yield DirectVariant(problem, device)
         if lengths := _ranked_run_lengths(problem, device):
             yield SlidingVariant(problem, device, lengths[0])
-        if problem.direction is Direction.BACKWARD_WEIGHTS and problem.x.size and not problem.x.channels_last:
-            x, y = (TensorSpec.activations(t.shape, t.dtype, channels_last=True) for t in problem.sources)
-            yield RepackedVariant(replace(problem, x=x, y=y), device)
+        if problem.x.size and problem.y.size and not problem.sources[0].channels_last:
+            x, y = (
+                TensorSpec.activations(t.shape, t.dtype, channels_last=True) for t in (problem.x, problem.y)
+            )
+            repacked = replace(problem, x=x, y=y)
+            if problem.direction is Direction.BACKWARD_WEIGHTS:
+                yield Repacked(DirectVariant(repacked, device), repacked, device)
+            elif lengths := _ranked_run_lengths(repacked, device):
+                yield Repacked(SlidingVariant(repacked, device, lengths[0]), repacked, device)
 
 
 def _weights_by_tap(conv: ConvBuffers, device: Device) -> tuple[Buffer, Step]:

@@ -16,6 +16,7 @@ from graphconv.nodes.launch.guessed_scale import Guesses
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.nodes.winograd.filter_transform import WinogradFilter
 from graphconv.nodes.winograd.row_input import RowInput, RowRepair, RunGrid
+from graphconv.numerics.summation import tensor_core_errors
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.error_model import axis_gain, predicted_error, with_spread
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
@@ -25,6 +26,8 @@ from graphconv.solvers.operands.split_reduction import split_writer
 
 # The two parked positions' share of the squared error that rounding all of M would cause.
 _PARKED_POWER = 0.45
+# M0 and M5 are added to the starts of two outputs, which so drift more than the others. As measured:
+_DRIFT_GAIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class RowsVariant(TiledVariant[RowsTile]):
     @property
     def tiles(self) -> Sequence[RowsTile]:
         shape = RowGrid(self.problem).shape(self.domain.halves)
-        return rows_tiles(shape, TRANSFORM.outputs * self.problem.y.dtype.itemsize, self.device)
+        return rows_tiles(shape, self.problem.y, self.device)
 
     @property
     def error(self) -> float:
@@ -54,7 +57,9 @@ class RowsVariant(TiledVariant[RowsTile]):
         # A split operand's small products are truncated like the large ones, in the same sums.
         terms = problem.group_in_channels * self.domain.parts
         error = predicted_error(tiling, self.domain, terms, problem.y.dtype, self.device)
-        if not self.is_split:  # half of the outputs are parked too
+        if self.is_split:
+            error = math.hypot(error, _DRIFT_GAIN * tensor_core_errors(terms * tiling.pieces, self.device)[1])
+        else:  # half of the outputs are parked too
             power = _PARKED_POWER * math.prod(map(axis_gain, tiling.axes)) ** 2 + 0.5
             error = math.hypot(error, ROUNDING_ERROR[DType.FLOAT16] * math.sqrt(power))
         return with_spread(error, problem)

@@ -91,7 +91,7 @@ def test_moments(gpu, algorithm, case):
         ("implicit", GemmTile(128, 64, 2, 192)),
         ("halo", GemmTile(192, 64, 2, 256)),
         ("fused", FusedTile(128, 64, 2, 8)),
-        ("rows", RowsTile(128, 64, 2, 128)),
+        ("rows", RowsTile(128, 64, 1, 128)),
     ],
     ids=str,
 )

@@ -60,9 +60,9 @@ def test_other_classes(gpu, accuracy, name):
     "tile",
     [
         RowsTile(128, 128, 1, 128),
-        RowsTile(128, 64, 2, 128),
+        RowsTile(128, 64, 1, 128),
         RowsTile(96, 32, 1, 128),
-        RowsTile(64, 128, 2, 192),
+        RowsTile(64, 128, 1, 192),
     ],
     ids=str,
 )
