@@ -15,6 +15,7 @@ from tests.harness import (
     problem_error,
     run_poisoned,
 )
+from tests.nodes.hopper.graphs import outputs_of, simulated_and_real
 
 SLIDING = "direct_fp32_sliding"
 
@@ -49,6 +50,21 @@ def test_a_depthwise_layer_slides_in_runs_that_suit_its_width(width, points):
 )
 def test_other_layers_do_not_slide(other):
     assert chosen((64, 96, 32, 32), (5, 5), **other).name != SLIDING
+
+
+def test_a_large_channels_first_layer_slides_over_copies():
+    assert chosen((64, 96, 32, 32), (7, 7), padding=3, channels_last=False).name == f"{SLIDING}_repacked"
+
+
+@simulated_and_real
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sliding_over_copies(gpu, transposed):
+    graph, inputs = gcv.Graph(), {"x": normal((2, 40, 9, 13), "float16")}
+    x, w = graph.input("x", (2, 40, 9, 13), "float16"), graph.constant("w", normal((40, 1, 5, 5), "float16"))
+    convolve = graph.conv_transpose if transposed else graph.conv
+    graph.output("y", graph.relu(convolve(x, w, padding=1, groups=40)))
+    plan = gcv.plan(graph, device=gpu, algorithm=f"{SLIDING}_repacked")
+    assert_matches_reference(graph, outputs_of(plan, inputs), inputs, 1e-3)
 
 
 @pytest.mark.gpu
