@@ -85,7 +85,7 @@ def test_options_reach_the_planner(data):
         "choice"
     ]
     assert (choice["variant"], choice["tolerance"]) == ("winograd_4x4_fp16_m32", 2e-3)
-    winograd = "--device h100 --algorithm winograd"
+    winograd = "--device h100 --algorithm winograd,-winograd_rows"
     free = plan(winograd)
     assert plan(f"{winograd} --workspace-limit 1MiB")["workspace_bytes"] <= 2**20 < free["workspace_bytes"]
     assert plan(f"{winograd} --constant-limit 300kB")["constant_bytes"] <= 300_000 < free["constant_bytes"]

@@ -244,8 +244,8 @@ def test_every_kind_of_node_has_a_colour_of_its_own_and_a_line_in_the_docs():
     assert {kind for kind in kinds if f"`{kind}`" not in page} == set()
     colours = kind_colours(sorted(kinds))
     assert colours == {kind: kind_colours([kind])[kind] for kind in kinds}
-    # Only two copies share one, and each node of the CPU's with its twin on a GPU.
-    twins = {"tile_copy", "filter_blocks", "patch_gemm", "patch_dot", "part_totals"}
+    # Only two copies and two repairs share one, and each node of the CPU's with its twin on a GPU.
+    twins = {"tile_copy", "transform_repair", "filter_blocks", "patch_gemm", "patch_dot", "part_totals"}
     distinct = [bytes.fromhex(colours[kind][1:]) for kind in kinds - twins]
     assert min(itertools.starmap(math.dist, itertools.combinations(distinct, 2))) > 45
 

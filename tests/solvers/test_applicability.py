@@ -13,6 +13,7 @@ from graphconv.solvers import SOLVERS
 LETTERS = {
     "winograd": "W",
     "winograd_fused": "F",
+    "winograd_rows": "R",
     "implicit_gemm": "I",
     "direct": "D",
     "subpixel": "S",
@@ -46,9 +47,10 @@ TABLE = {
     "empty batch": ((0, 64, 32, 32), W, {},                         "WID WID D",   "WID WID D"),
 }  # fmt: skip
 
-# On Hopper, fused Winograd applies to these problems' y and dx too.
+# On Hopper, fused Winograd and Winograd down the rows apply to these problems' y and dx too.
 HOPPERS = ("h100", "h200")
 FUSED = {"3x3", "float16", "bfloat16", "wide border", "grouped", "1-D", "3-D"}
+ROWS = {"3x3", "float16", "bfloat16", "dilated", "wide border", "3-D"}
 
 
 def graph_of(name, direction):
@@ -75,8 +77,8 @@ def test_which_solvers_apply(name):
 
     *_, on_cpu, on_gpu = TABLE[name]
     expected = {"cpu": on_cpu} | dict.fromkeys(SUPPORTED_GPUS, on_gpu)
-    if name in FUSED:
-        expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", "WF", 2))
+    more = "F" * (name in FUSED) + "R" * (name in ROWS)
+    expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", f"W{more}", 2))
     if name == "16-bit stem":
         expected |= dict.fromkeys(HOPPERS, "WIDP WID WID")
     found = {device: " ".join(applying(direction, device) for direction in Direction) for device in expected}

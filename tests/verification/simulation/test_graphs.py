@@ -172,6 +172,7 @@ EVERY_KERNEL = {
     "mma": (training_step("implicit_gemm_split_mma", True), {}, 1e-5),
     "wgmma": (training_step("implicit_gemm_split_wgmma", False, channels=64), {}, 1e-5),
     "fused": (training_step("winograd_fused", True, channels=32, for_weights="direct"), {}, 2e-3),
+    "rows": (training_step("winograd_rows_split", False, channels=32, for_weights="direct"), {}, 1e-5),
     "thin": (
         training_step("implicit_gemm_tf32_resident", True, for_weights="implicit_gemm_fp16_patches"),
         {},
