@@ -45,7 +45,9 @@ def main() -> None:
             dtype, tolerance = CLASSES[name]
             case = Case.random(layer, dtype, "cuda").in_channels_last()
             plan = case.plan(
-                is_channels_last=True, tolerance=tolerance, algorithm=["winograd", "-winograd_fused"]
+                is_channels_last=True,
+                tolerance=tolerance,
+                algorithm=["winograd", "-winograd_fused", "-winograd_rows"],
             )
             found.append(shares(plan, case.inputs_of(plan)))
             print(

@@ -90,5 +90,5 @@ def test_resnet18_within_tolerance(device, name):
 @pytest.mark.parametrize("name", CLASSES)
 def test_resnet18_in_the_staged_variants_an_h100_would_take(device, name):
     # Only a Hopper GPU can run the fused kernel.
-    staged = ["winograd", "-winograd_fused"]
+    staged = ["winograd", "-winograd_fused", "-winograd_rows"]
     assert_all_within(errors(name, device, choose_for="h100", algorithm=staged), CLASSES[name][1])

@@ -14,7 +14,7 @@ LONG_NAME = "model.diffusion_model." + "output_blocks.11." * 12 + "conv"
 WIDE_NAME = "残差ブロック畳み込み層" * 5 + "﷽🙂"
 
 # The variants with V and M in the workspace, and so with several nodes and buffers to draw.
-STAGED = ["winograd", "-winograd_fused"]
+STAGED = ["winograd", "-winograd_fused", "-winograd_rows"]
 
 
 def one_convolution(batch=8, dtype="float16"):
