@@ -79,7 +79,7 @@ def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def dense_in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """`order` has the axes from the slowest to the fastest. Unlike `laid_out`, Inductor can fuse it."""
-    return tensor.permute(*order).contiguous().permute([*map(list(order).index, range(len(order)))])
+    return tensor.permute([*order]).contiguous().permute([*map(list(order).index, range(len(order)))])
 
 
 def _row_is_channels_last(tensor: Tensor) -> bool:

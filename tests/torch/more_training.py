@@ -126,6 +126,40 @@ def test_a_vectorised_jacobian(device):
     assert_close(found, expected, TOLERANCE)
 
 
+def batched_gradients(early, late, x):
+    """Those of a sum are expanded."""
+    sums = late.sum((0, 2, 3)) + early.sum()
+    return torch.autograd.grad(sums, x, torch.eye(8, device=x.device), is_grads_batched=True)[0]
+
+
+def by_compiled_autograd(early, late, x):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        late.sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("differentiate", [batched_gradients, by_compiled_autograd])
+def test_other_backward_passes_through_a_result_that_came_from_another(differentiate, device):
+    model = Composed(lambda x, first, second: (early := first(x).tanh(), second(early)), conv(), conv()).to(
+        device
+    )
+    x = torch.randn(2, 8, 3, 3, device=device)
+    copies = (x.clone().requires_grad_() for _ in range(2))
+    found, expected = (
+        differentiate(*call(own), own) for call, own in zip((compiled(model), model), copies, strict=True)
+    )
+    assert_close(found, expected, TOLERANCE)
+
+
+def test_a_write_to_a_returned_view_of_an_argument_is_followed(device):
+    model = Composed(lambda x, layer: (view := x.unsqueeze(0), layer(view * 2)), conv()).to(device)
+    for call in (compiled(model), model):
+        leaf = torch.ones(8, 3, 3, device=device, requires_grad=True)
+        call(x := leaf.clone())[0].mul_(3)
+        x.sum().backward()
+        assert (leaf.grad == 3).all()
+
+
 def test_under_a_workspace_limit_both_passes_keep_it():
     """Its tiling meets the sums of a norm, two of whose axes move together."""
     x = torch.randn(2, 8, 48, 48)

@@ -19,7 +19,7 @@ class UnlessBatched:
         self._gradients = [index for index, node in enumerate(arguments) if is_incoming_gradient(node)]
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        if any(_is_batched(arguments[index]) for index in self._gradients):
+        if any(is_batched(arguments[index]) for index in self._gradients):
             results: Sequence[Any] = self._in_pytorch(*arguments)
             return results
         return self._run(arguments)
@@ -32,6 +32,6 @@ class UnlessBatched:
         return fx.GraphModule(self._module, graph)
 
 
-def _is_batched(gradient: torch.Tensor) -> bool:
+def is_batched(gradient: torch.Tensor) -> bool:
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(gradient) or functorch.is_functorch_wrapped_tensor(gradient)

@@ -7,13 +7,17 @@ replay. The earlier node takes that out again, as the compiled backward pass has
 """
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import compiled_autograd
+from torch._subclasses import FakeTensor
 
+from graphconv.torch.compiling.training.batched import is_batched
 from graphconv.torch.compiling.training.unread import Gradients, results_of, sources_among
 
 # The call's results once more, from eager PyTorch.
@@ -21,13 +25,16 @@ Replay = Callable[[], Sequence[Any]]
 
 
 def related_results(graph: fx.Graph) -> dict[int, list[int]]:
-    """In a graph of Dynamo's: those with a relative, in order of making, each with its ancestors."""
+    """In a graph of Dynamo's: those with a relative, in order of making, each with its ancestors.
+
+    Those that share memory are left out, so that autograd still follows a write to one of them.
+    """
+    results = results_of(graph)
+    memories = collections.Counter(map(_memory, (*graph.find_nodes(op="placeholder"), *results)))
     places = {
         node: index
-        for index, node in enumerate(results_of(graph))
-        if node
-        and node.op != "placeholder"
-        and getattr(node.meta.get("example_value"), "requires_grad", False)
+        for index, node in enumerate(results)
+        if node and _memory(node) is not None and memories[_memory(node)] == 1
     }
     nodes = [node for node in graph.nodes if node in places]
     sources = sources_among(graph, nodes)
@@ -40,12 +47,10 @@ def related_results(graph: fx.Graph) -> dict[int, list[int]]:
 
 
 def linked(results: Sequence[Any], related: Mapping[int, Sequence[int]], replay: Replay) -> list[Any]:
-    """Results that share memory are left alone, so that autograd still follows a write to one of them."""
-    memories = collections.Counter(map(_memory, results))
     handed, links = list(results), dict[int, _Link]()
     for place, ancestors in related.items():
         result = results[place]
-        if type(result) is Tensor and result.grad_fn and memories[_memory(result)] == 1:
+        if type(result) is Tensor and result.grad_fn:
             earlier = [links[each] for each in ancestors if each in links]
             links[place] = link = _Link(place, earlier, replay)
             handed[place] = _pass_through(link, result, *(handed[each.place] for each in earlier))
@@ -53,8 +58,11 @@ def linked(results: Sequence[Any], related: Mapping[int, Sequence[int]], replay:
     return handed
 
 
-def _memory(result: Any) -> object:
-    return result.untyped_storage() if type(result) is Tensor and result.layout == torch.strided else object()
+def _memory(node: fx.Node | None) -> torch.UntypedStorage | None:
+    """Of a plain tensor that needs gradients."""
+    example = node.meta.get("example_value") if node else None
+    is_plain = type(example) is FakeTensor and example.layout == torch.strided
+    return example.untyped_storage() if example is not None and is_plain and example.requires_grad else None
 
 
 class _Link:
@@ -66,6 +74,7 @@ class _Link:
         """Its hooks outlive it, and their table is made for the first."""
         result.register_hook(torch.clone).remove()
         self._result, self._hooks = weakref.ref(result), result._backward_hooks
+        self._zeros = functools.partial(torch.zeros, result.shape, dtype=result.dtype, device=result.device)
 
     def _is_looked_at(self) -> bool:
         """Autograd tells only that a pass is for chosen tensors, and not which those are."""
@@ -77,7 +86,7 @@ class _Link:
         task, is_differentiable = torch._C._current_graph_task_id(), torch.is_grad_enabled()
         if gradient is not None and task in self._supplied:
             gradient = gradient - self._supplied.pop(task)
-            gradient = gradient if is_differentiable or gradient.any() else None
+            gradient = gradient if is_differentiable or is_batched(gradient) or gradient.any() else None
         wanted = [each for each in self._earlier if each._is_looked_at()]
         shares: dict[_Link, Tensor | None] = {}
         if gradient is not None and wanted:
@@ -90,7 +99,11 @@ class _Link:
         for link, share in shares.items():
             if share is not None:
                 link._supplied = {task: share + link._supplied.get(task, 0)}
-        return gradient, *map(shares.get, self._earlier)
+        given = gradient, *map(shares.get, self._earlier)
+        if compiled_autograd.in_compiled_autograd_region:  # which has traced additions of them
+            pairs = zip((self, *self._earlier), given, strict=True)
+            return tuple(link._zeros() if each is None else each for link, each in pairs)
+        return given
 
 
 class _PassThrough(torch.autograd.Function):

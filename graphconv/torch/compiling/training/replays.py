@@ -16,9 +16,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from graphconv.core.errors import InvalidValueError
 from graphconv.torch.compiling.traced import device_of, is_random
+from graphconv.torch.compiling.training.batched import is_batched
 from graphconv.torch.compiling.training.links import linked, related_results
 from graphconv.torch.compiling.training.unread import Dependence, Gradients
 from graphconv.torch.compiling.whole_calls import as_written
+from graphconv.torch.memory_orders import dense_in_order
 from graphconv.torch.options import DEVICE_TYPES
 
 
@@ -67,6 +69,10 @@ class _Place:
 
     index: int
     is_base: bool  # of the view that is there
+    strides: Sequence[int]
+
+    def order(self) -> list[int]:
+        return sorted(range(len(self.strides)), key=lambda axis: -self.strides[axis])
 
 
 class _Replay:
@@ -103,10 +109,23 @@ class _Replay:
                         and node._sequence_nr() >= first_number
                     ):
                         own = node
-                        self._places.setdefault(number, _Place(index, is_base))
+                        made = result._base if is_base and result._base is not None else result
+                        strides = made.stride() if made.layout == torch.strided and not made.is_nested else ()
+                        self._places.setdefault(number, _Place(index, is_base, strides))
                         break
         if own is not None:
+            own.register_prehook(self._before_backward)
             own.register_hook(self._after_backward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_backward(self, incoming: Gradients) -> Gradients | None:
+        """PyTorch would copy a gradient into its result's order, in a way that a batch of them refuses."""
+        batched = {
+            number: dense_in_order(gradient, place.order())
+            for number, place in self._places.items()
+            if (gradient := incoming[number]) is not None and is_batched(gradient)
+        }
+        return tuple(batched.get(number, each) for number, each in enumerate(incoming)) if batched else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # compiled autograd would trace it
     def _after_backward(self, found: Gradients, incoming: Gradients) -> Gradients | None:
