@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
-from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.nodes.base import Step
 from graphconv.numerics.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
@@ -17,7 +16,7 @@ from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.winograd import cpu, gpu, hopper, weights
-from graphconv.solvers.winograd.gemm_engines import GemmEngine, engines_for
+from graphconv.solvers.winograd.gemm_engines import engines_for
 from graphconv.solvers.winograd.shared_weights import SharedWeightGradient, can_share, windowed_problem
 from graphconv.solvers.winograd.variant import WinogradVariant
 
@@ -115,10 +114,10 @@ class StagedWinograd(Solver):
                 found += hopper.hopper_variants(tiled, device, tiling, domain)
             yield from (in_direction_of(problem, device, variant) for variant in found)
         if of_weights and device.is_gpu:
-            library = GemmEngine(Engine.CUBLASLT)
-            for windows in ("x", "dy"):
+            domain = Domain.FP16_M32
+            for windows, gemm in itertools.product(("x", "dy"), engines_for(domain.operand_dtype, device)):
                 for tiling in filter(can_share, _tilings(windowed_problem(problem, windows))):
-                    yield SharedWeightGradient(problem, device, tiling, Domain.FP16_M32, library, windows)
+                    yield SharedWeightGradient(problem, device, tiling, domain, gemm, windows)
 
 
 def _tilings(problem: ConvProblem) -> list[Tiling]:
