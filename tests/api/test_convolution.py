@@ -71,7 +71,8 @@ def test_geometry(device, x_shape, w_shape, geometry, name, channels_last):
     # Each type's usual GPU domain, so that the CPU tests the padding and scaling too.
     algorithm = "auto" if name == "fp32" else [f"-{tile}" for tile in _other_domains(x, w, geometry)]
     if (device, name, w_shape[1:]) == ("cpu", "bf16", (1, 3, 3)):
-        algorithm = "winograd_4x4_fp16_m16"  # with one channel, larger tiles' errors have a longer tail
+        # One term gives the errors a long tail: in larger tiles the worst is up to 15 times their norm.
+        algorithm = "winograd_4x4_fp16_m16"
     error, _ = conv_error(x, w, device, geometry=geometry, algorithm=algorithm)
     assert_within(error, tolerance)
 

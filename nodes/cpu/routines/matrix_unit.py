@@ -1,7 +1,8 @@
 """The product of bfloat16 pairs on Intel's AMX, whose eight registers each hold 16 rows of 64 bytes.
 
-A register takes a strip of A's rows that lie equally far apart. Two strips by two runs of 16 columns stay in
-registers for the whole sum.
+A register takes a strip of A's rows that lie equally far apart. Four blocks of C stay in registers for the
+whole sum: two strips by two runs of 16 columns, or four by one. The second loads less of B, and suits
+strips of neighbouring lines, whose windows overlap in the nearest cache.
 """
 
 import ctypes
@@ -23,6 +24,7 @@ from graphconv.nodes.cpu.code.language import (
     intrinsic,
     least,
     loop,
+    pieces,
     pointer,
     prefetch,
     select,
@@ -36,6 +38,8 @@ from graphconv.nodes.cpu.routines.products import Multiplier, Product, panel_wid
 
 _A, _B = 4, 6  # the first of two registers each, after the four of C
 _MOST_PREFETCHES = 16
+# With more, B's first coming counts for little, and prefetches would only hinder its later ones.
+_MOST_PREFETCHING_STRIPS = 8
 ROUND_FLOPS = 4 * 4 * LANES**3
 # In the record that gives the registers their shapes.
 _SHAPES_BYTES, _ROW_BYTES_AT, _ROWS_AT = 64, 16, 48
@@ -94,44 +98,51 @@ def _multiply_strips(width: int, pairs: int, /, own: Value, column: Value) -> No
     """One panel."""
     job, b_pitch = read(Product, own), width * FLOAT_BYTES
     length, a_pitch = _even_run(job)
-    in_a_line = ceil_div(length, LANES)
-    height, strips = ceil_div(length, in_a_line), job.rows // length * in_a_line
+    in_a_line, lines = ceil_div(length, LANES), job.rows // length
+    height, strips = ceil_div(length, in_a_line), lines * in_a_line
     _shape_registers(height, pairs, min(width, LANES))
     b, tap_bytes = job.b + column * FLOAT_BYTES * job.taps * job.depth, job.depth * b_pitch
     ahead = Variable(b + select(job.ahead.equals(0), job.taps * tap_bytes, job.ahead))
     passes = ceil_div(strips, 2) * ceil_div(width, 2 * LANES)
     ahead_step = least(ceil_div(pairs * b_pitch // CACHE_LINE + 1, passes), _MOST_PREFETCHES) * CACHE_LINE
+    ahead_step = select((strips > _MOST_PREFETCHING_STRIPS) & job.ahead.equals(0), 0, ahead_step)
 
-    for strip in loop(0, strips, 2):
-        for count in cases(least(strips - strip, 2), (1, 2)):
-            # A line's last strip overlaps the one before.
-            places = (divmod(strip + index, in_a_line) for index in range(count))
-            rows = [line * length + least(place * height, length - height) for line, place in places]
-            starts = [job.a + entry(job.row_offsets, row) for row in rows]
-            for first in range(0, width, 2 * LANES):
-                offsets = [each * FLOAT_BYTES for each in range(first, min(first + 2 * LANES, width), LANES)]
-                blocks = list(itertools.product(range(count), range(len(offsets))))
-                for i, j in blocks:
-                    _instruction("tilezero", 2 * i + j)
-                # The taps are innermost, as neighbouring ones read nearly the same rows of A.
-                for index in loop(0, job.depth, pairs):
-                    for tap in loop(0, job.taps):
-                        a = entry(job.tap_offsets, tap) + index * job.a_step
-                        factors = b + tap * tap_bytes + index * b_pitch
-                        for i, j in blocks:
-                            if not j:
-                                _instruction("tileloadd64", _A + i, pointer(starts[i] + a), a_pitch)
-                            if not i:
-                                _instruction(
-                                    "tileloaddt164", _B + j, pointer(factors + offsets[j]), as_value(b_pitch)
-                                )
-                            _instruction("tdpbf16ps", 2 * i + j, _A + i, _B + j)
-                        for line in loop(ahead.value, ahead.value + ahead_step, CACHE_LINE):
-                            prefetch(line)
-                        ahead.value += ahead_step
-                for i, j in blocks:
-                    c = job.c + rows[i] * job.c_pitch + column * FLOAT_BYTES + offsets[j]
-                    _instruction("tilestored64", 2 * i + j, pointer(c), job.c_pitch)
+    def multiply_block(rows: list[Value], offsets: list[Word]) -> None:
+        starts = [job.a + entry(job.row_offsets, row) for row in rows]
+        blocks = list(enumerate(itertools.product(range(len(rows)), range(len(offsets)))))
+        for register, _ in blocks:
+            _instruction("tilezero", register)
+        # The taps are innermost, as neighbouring ones read nearly the same rows of A.
+        for index in loop(0, job.depth, pairs):
+            for tap in loop(0, job.taps):
+                a = entry(job.tap_offsets, tap) + index * job.a_step
+                factors = b + tap * tap_bytes + index * b_pitch
+                for register, (i, j) in blocks:
+                    if not i:
+                        _instruction(
+                            "tileloaddt164", _B + j, pointer(factors + offsets[j]), as_value(b_pitch)
+                        )
+                    if not j:
+                        _instruction("tileloadd64", _A + i % 2, pointer(starts[i] + a), a_pitch)
+                    _instruction("tdpbf16ps", register, _A + i % 2, _B + j)
+                for line in loop(ahead.value, ahead.value + ahead_step, CACHE_LINE):
+                    prefetch(line)
+                ahead.value += ahead_step
+        for register, (i, j) in blocks:
+            c = job.c + rows[i] * job.c_pitch + column * FLOAT_BYTES + offsets[j]
+            _instruction("tilestored64", register, pointer(c), job.c_pitch)
+
+    for strip, taken in pieces(strips, select(job.taps > 1, as_value(4), 2)):
+        for count in cases(taken, range(1, 5)):
+            # Strips count down the lines first. A line's last strip overlaps the one before.
+            places = (divmod(strip + index, lines) for index in range(count))
+            rows = [line * length + least(place * height, length - height) for place, line in places]
+            if count > 2:
+                for offset in loop(0, b_pitch, CACHE_LINE):
+                    multiply_block(rows, [offset])
+                continue
+            for first in range(0, b_pitch, 2 * CACHE_LINE):
+                multiply_block(rows, list(range(first, min(first + 2 * CACHE_LINE, b_pitch), CACHE_LINE)))
     _instruction("tilerelease")
 
 
