@@ -14,7 +14,7 @@ from graphconv.planning.lowering.borders import fill_border
 from graphconv.planning.lowering.context import LoweringContext
 from graphconv.planning.lowering.reductions import lower_reduction
 
-# From this size on, the CPU is quicker to copy a tensor and then its borders.
+# From this size on, copying a tensor and then its borders is quicker on the CPU than padding axis by axis.
 _LEAST_PLAIN_COPY_BYTES = 16 << 10
 
 
@@ -34,7 +34,7 @@ def lower_pad(pad: Pad, x: Buffer, y: Buffer, context: LoweringContext) -> list[
     if not padded:
         return context.copy(x, y)
     if (
-        not context.device.is_gpu
+        not (context.device.is_gpu or pad.is_spatial)
         and x.spec.nbytes >= _LEAST_PLAIN_COPY_BYTES
         and min(map(min, pad.amounts)) >= 0
     ):

@@ -71,7 +71,14 @@ def call(node: PatchGemm) -> Call:
         window = Window(last.filter_size, last.stride, last.transposed)
         slider = slide(window, min(patching.patch[-1], MOST_POINTS), min(method.padded_columns, LANES))
     elif terms is Terms.PAIRED and method.matrix_pairs and has_matrix_unit():
-        products = matrix_multiplier(form.padded_columns, method.matrix_pairs)
+        down = method.axes[-2]
+        lines_overlap = down.most_taps > 1 and down.point_step == abs(down.source_step)
+        products = matrix_multiplier(
+            form.padded_columns,
+            method.matrix_pairs,
+            rows=math.prod(axis.points for axis in method.axes),
+            lines_overlap=lines_overlap,
+        )
     else:
         products = multiplier(form.padded_columns, method.totals, terms)
     source_boxes: Word = 0

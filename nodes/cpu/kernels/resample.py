@@ -122,12 +122,9 @@ def call(node: Resample) -> Call:
     source, result = node.x.spec.dtype, node.y.spec.dtype
     is_planar = channels == 1 or result.itemsize != y.channel
     if (runs := _runs_of(node, x, y, is_planar)) is not None:
-        accesses = Access(source), Access(result)
-        return Call(
-            _in_runs(*accesses),
-            _Copy(job, runs, len(runs), *((channels, 1) if is_planar else (1, channels))),
-            grain=width.outputs,
-        )
+        planes = channels if is_planar else 1
+        kernel = _in_runs(Access(source), Access(result), _TOGETHER if planes >= _TOGETHER else 1)
+        return Call(kernel, _Copy(job, runs, len(runs), planes, channels // planes), grain=width.outputs)
     if is_planar and width.outputs >= min(channels, _ROW_LANES):
         accesses = Access.of(source, x.points[-1]), Access.of(result, y.points[-1])
         return Call(_along_rows(*accesses, node.takes_maximum), job, grain=width.outputs)
@@ -223,31 +220,38 @@ def _joined(total: Value, value: Value, weight: Value, takes_maximum: bool) -> V
 
 @routine
 def _in_runs(
-    source: Access, result: Access, /, own: Value, addresses: Value, start: Value, count: Value
+    source: Access, result: Access, together: int, /, own: Value, addresses: Value, start: Value, count: Value
 ) -> None:
+    """So many planes share one walk over the rows and their runs."""
     copy, lanes = read(_Copy, own), compiling.target.lanes
     job, x_size, y_size = copy.job, itemsize(source.dtype), itemsize(result.dtype)
     fill = as_value(as_double(job.fill).cast("fptrunc", "float"), Type("float", lanes))
-    for plane, row in (
-        (each, row) for each in loop(0, copy.planes) for row in _rows(job, addresses, start, count)
-    ):
-        _, plane_step, row_step, _ = job.x_strides.points
-        line = (
-            row.x + plane * job.x_strides.channel + row.depth.first * plane_step + row.height.first * row_step
+    _, depth_step, row_step, _ = job.x_strides.points
+
+    def copy_run(row: _Row, run: _Run, planes: list[tuple[Value, Value]]) -> None:
+        first = most(run.start, row.first)
+        values = most(least(run.end, row.first + row.points) - first, 0) * copy.values
+        x = row.x + row.depth.first * depth_step + row.height.first * row_step
+        x += (run.source + first - run.start) * copy.values * x_size
+        y = row.y + first * copy.values * y_size
+        for is_copied in branches((run.source >= 0) & (row.depth.number * row.height.number > 0)):
+            for place, some in vectors(values, lanes):
+                for x_plane, y_plane in planes:
+                    target = y + y_plane + place * y_size
+                    if some is None:
+                        prefetch(target + _AHEAD_BYTES)
+                    value = source.read(x + x_plane + place * x_size, 0, lanes, some) if is_copied else fill
+                    result.write(target, 0, value, some)
+
+    for plane, planes in pieces(copy.planes, together):
+        offsets = (
+            spread(plane * step, step, together, planes)
+            for step in (job.x_strides.channel, job.y_strides.channel)
         )
-        for index in loop(0, copy.run_count):
-            run = read(_Run, copy.runs, index)
-            first = most(run.start, row.first)
-            values = most(least(run.end, row.first + row.points) - first, 0) * copy.values
-            x = line + (run.source + first - run.start) * copy.values * x_size
-            y = row.y + plane * job.y_strides.channel + first * copy.values * y_size
-            for is_copied in branches((run.source >= 0) & (row.depth.number * row.height.number > 0)):
-                for place, some in vectors(values, lanes):
-                    prefetch(y + place * y_size + _AHEAD_BYTES)
-                    if is_copied:
-                        prefetch(x + place * x_size + _AHEAD_BYTES)
-                    value = source.read(x + place * x_size, 0, lanes, some) if is_copied else fill
-                    result.write(y + place * y_size, 0, value, some)
+        pairs = list(zip(*offsets, strict=True))
+        for row in _rows(job, addresses, start, count):
+            for index in loop(0, copy.run_count):
+                copy_run(row, read(_Run, copy.runs, index), pairs)
 
 
 @routine

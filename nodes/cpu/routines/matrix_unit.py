@@ -37,9 +37,8 @@ from graphconv.nodes.cpu.layout import CACHE_LINE, FLOAT_BYTES, LANES
 from graphconv.nodes.cpu.routines.products import Multiplier, Product, panel_widths
 
 _A, _B = 4, 6  # the first of two registers each, after the four of C
-_MOST_PREFETCHES = 16
-# With more, B's first coming counts for little, and prefetches would only hinder its later ones.
-_MOST_PREFETCHING_STRIPS = 8
+# For each step of a sum. With few rows, B's next panel must come quickly.
+_FEW_ROWS, _MOST_PREFETCHES, _USUAL_PREFETCHES = 256, 16, 4
 ROUND_FLOPS = 4 * 4 * LANES**3
 # In the record that gives the registers their shapes.
 _SHAPES_BYTES, _ROW_BYTES_AT, _ROWS_AT = 64, 16, 48
@@ -56,9 +55,13 @@ def _is_permitted() -> bool:
     return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)))
 
 
-def matrix_multiplier(columns: int, pairs: int) -> Multiplier:
-    """For a packed B, and a C of float32 that it overwrites. `pairs` at a time must divide the depth."""
-    return Multiplier(*(_multiply_strips(width, pairs) for width in panel_widths(columns)))
+def matrix_multiplier(columns: int, pairs: int, *, rows: int, lines_overlap: bool) -> Multiplier:
+    """For a packed B, and a C of float32 that it overwrites. `pairs` at a time must divide the depth.
+
+    `rows` are those of all the products that use B.
+    """
+    form = 4 if lines_overlap else 2, _MOST_PREFETCHES if rows <= _FEW_ROWS else _USUAL_PREFETCHES
+    return Multiplier(*(_multiply_strips(width, pairs, *form) for width in panel_widths(columns)))
 
 
 def _instruction(name: str, *operands: Word) -> None:
@@ -94,7 +97,9 @@ def _even_run(job: Product) -> tuple[Value, Value]:
 
 
 @routine
-def _multiply_strips(width: int, pairs: int, /, own: Value, column: Value) -> None:
+def _multiply_strips(
+    width: int, pairs: int, most_strips: int, prefetches: int, /, own: Value, column: Value
+) -> None:
     """One panel."""
     job, b_pitch = read(Product, own), width * FLOAT_BYTES
     length, a_pitch = _even_run(job)
@@ -104,8 +109,7 @@ def _multiply_strips(width: int, pairs: int, /, own: Value, column: Value) -> No
     b, tap_bytes = job.b + column * FLOAT_BYTES * job.taps * job.depth, job.depth * b_pitch
     ahead = Variable(b + select(job.ahead.equals(0), job.taps * tap_bytes, job.ahead))
     passes = ceil_div(strips, 2) * ceil_div(width, 2 * LANES)
-    ahead_step = least(ceil_div(pairs * b_pitch // CACHE_LINE + 1, passes), _MOST_PREFETCHES) * CACHE_LINE
-    ahead_step = select((strips > _MOST_PREFETCHING_STRIPS) & job.ahead.equals(0), 0, ahead_step)
+    ahead_step = least(ceil_div(pairs * b_pitch, passes * prefetches), CACHE_LINE)
 
     def multiply_block(rows: list[Value], offsets: list[Word]) -> None:
         starts = [job.a + entry(job.row_offsets, row) for row in rows]
@@ -125,15 +129,15 @@ def _multiply_strips(width: int, pairs: int, /, own: Value, column: Value) -> No
                     if not j:
                         _instruction("tileloadd64", _A + i % 2, pointer(starts[i] + a), a_pitch)
                     _instruction("tdpbf16ps", register, _A + i % 2, _B + j)
-                for line in loop(ahead.value, ahead.value + ahead_step, CACHE_LINE):
-                    prefetch(line)
-                ahead.value += ahead_step
+                for _ in range(prefetches):
+                    prefetch(ahead.value)
+                    ahead.value += ahead_step
         for register, (i, j) in blocks:
             c = job.c + rows[i] * job.c_pitch + column * FLOAT_BYTES + offsets[j]
             _instruction("tilestored64", register, pointer(c), job.c_pitch)
 
-    for strip, taken in pieces(strips, select(job.taps > 1, as_value(4), 2)):
-        for count in cases(taken, range(1, 5)):
+    for strip, taken in pieces(strips, most_strips):
+        for count in cases(taken, range(1, most_strips + 1)):
             # Strips count down the lines first. A line's last strip overlaps the one before.
             places = (divmod(strip + index, lines) for index in range(count))
             rows = [line * length + least(place * height, length - height) for place, line in places]
