@@ -5,6 +5,7 @@ which leaves a shorter filter of stride 1. A 7×7 filter of stride 2 on 3 channe
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,13 +13,15 @@ from graphconv.core.devices import Device
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape, TensorSpec
-from graphconv.nodes.base import Step
+from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.gemm.tap_pack import TapPack
 from graphconv.nodes.hopper.config import not_hopper
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.implicit_gemm.hopper import hopper_variants
+from graphconv.solvers.implicit_gemm.patch_weights import patch_weights_variants
 from graphconv.solvers.implicit_gemm.resident import resident_variants
+from graphconv.solvers.operands.rearranging import copy_step
 from graphconv.solvers.retelling import Retold
 
 _STEP_TERMS = 16  # of one product on the tensor cores
@@ -42,12 +45,13 @@ def as_packed(problem: ConvProblem) -> ConvProblem:
     space = (outputs + count - 1 for outputs, count in zip(problem.y.shape[2:], taps, strict=True))
     x = TensorSpec.activations((problem.x.shape[0], terms, *space), problem.x.dtype, channels_last=True)
     w = TensorSpec.activations((problem.w.shape[0], terms, *taps), problem.w.dtype, channels_last=True)
-    return ConvProblem(x, w, problem.y, ones, ((0, 0),) * problem.rank, ones, 1)
+    return ConvProblem(x, w, problem.y, ones, ((0, 0),) * problem.rank, ones, 1, problem.direction)
 
 
 @dataclass(frozen=True)
 class PackedTapsVariant(Retold):
     problem: ConvProblem
+    device: Device
 
     @property
     def name(self) -> str:
@@ -70,9 +74,32 @@ class PackedTapsVariant(Retold):
             stride=problem.stride,
             padding=before,
         )
-        of_w = replace(of_x, label="w", x=conv.w, y=w, stride=window, padding=(0,) * problem.rank)
         inner = self.inner.lower(replace(conv, problem=packed, x=x, w=w), in_flight)
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return [Step.whole(of_x), *inner, *self._unpacking(conv, w)]
+        of_w = replace(of_x, label="w", x=conv.w, y=w, stride=window, padding=(0,) * problem.rank)
         return [Step.whole(of_w), Step.whole(of_x), *inner]
+
+    def _unpacking(self, conv: ConvBuffers, packed: Buffer) -> list[Step]:
+        """Into a filter of whole windows, and from there without the taps that fill those up."""
+        window, (filters, channels), taps = (
+            window_of(self.problem),
+            self.problem.w.shape[:2],
+            packed.spec.shape[2:],
+        )
+        filled = (filters, channels, *map(operator.mul, taps, window))
+        whole = conv.new_buffer(
+            "w_windows", TensorSpec.activations(filled, packed.spec.dtype, channels_last=True)
+        )
+        shape, source, target = [filters, channels], [*packed.spec.strides[:2]], [*whole.spec.strides[:2]]
+        for axis, (count, size) in enumerate(zip(taps, window, strict=True)):
+            shape += count, size
+            source += packed.spec.strides[2 + axis], channels * math.prod(window[axis + 1 :])
+            target += size * whole.spec.strides[2 + axis], whole.spec.strides[2 + axis]
+        return [
+            copy_step(conv, "unpack", packed.view(shape, source), whole.view(shape, target), self.device),
+            copy_step(conv, "crop", whole.view(conv.w.spec.shape, whole.spec.strides), conv.w, self.device),
+        ]
 
 
 class PackedTaps(Solver):
@@ -81,14 +108,16 @@ class PackedTaps(Solver):
     @property
     def suffixes(self) -> tuple[str, ...]:
         return tuple(
-            f"{form}_{kernel}" for form in ("fp16", "bf16") for kernel in ("wgmma", "halo", "resident")
+            f"{form}_{kernel}"
+            for form in ("fp16", "bf16")
+            for kernel in ("wgmma", "halo", "resident", "patches")
         )
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if refusal := unsupported_device(device) or not_hopper(device):
             return refusal
-        if problem.direction is not Direction.FORWARD or problem.x.dtype.itemsize != 2:
-            return "computes y, from 16-bit tensors"
+        if problem.direction is Direction.BACKWARD_DATA or problem.x.dtype.itemsize != 2:
+            return "computes y or dw, from 16-bit tensors"
         if problem.groups > 1 or problem.group_in_channels > _MOST_CHANNELS or set(problem.dilation) != {1}:
             return f"needs at most {_MOST_CHANNELS} input channels, one group and no dilation"
         packed = as_packed(problem)
@@ -102,11 +131,15 @@ class PackedTaps(Solver):
             return f"counts its points up to {INDEX_LIMIT // 2:,}: split the input"
         return (
             None
-            if any(hopper_variants(packed, device))
+            if any(hopper_variants(packed, device)) or any(patch_weights_variants(packed, device))
             else "leaves a filter that the Hopper GEMM does not take"
         )
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         packed = as_packed(problem)
-        inner = (*hopper_variants(packed, device), *resident_variants(packed, device))
-        return (PackedTapsVariant(each, problem) for each in inner)
+        inner = (
+            *hopper_variants(packed, device),
+            *resident_variants(packed, device),
+            *patch_weights_variants(packed, device),
+        )
+        return (PackedTapsVariant(each, problem, device) for each in inner)

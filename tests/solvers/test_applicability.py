@@ -80,7 +80,7 @@ def test_which_solvers_apply(name):
     more = "F" * (name in FUSED) + "R" * (name in ROWS)
     expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", f"W{more}", 2))
     if name == "16-bit stem":
-        expected |= dict.fromkeys(HOPPERS, "WIDP WID WID")
+        expected |= dict.fromkeys(HOPPERS, "WIDP WID WIDP")
     found = {device: " ".join(applying(direction, device) for direction in Direction) for device in expected}
     assert found == expected
 

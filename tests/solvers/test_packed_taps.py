@@ -32,6 +32,22 @@ def test_geometry(gpu, name, dtype, channels_last):
     assert_matches_reference(graph, outputs_of(plan, inputs), inputs, plan._schedule.choices[0].error * 1.3)
 
 
+@simulated_and_real
+@pytest.mark.parametrize("name", [name for name in CASES if name != "patches"])
+def test_the_weight_gradient(gpu, name):
+    """Its kernel needs a filter to be left."""
+    x_shape, w_shape, options, _ = CASES[name]
+    graph, channels_last = gcv.Graph(), len(x_shape) == 4
+    x = graph.input("x", x_shape, "bfloat16", channels_last=channels_last)
+    y = graph.conv(x, graph.constant("w", normal(w_shape, "bfloat16")), **options)
+    dy = graph.input("dy", y.shape, "bfloat16", channels_last=channels_last)
+    graph.output("dw", graph.conv_backward_weights(x, dy, w_shape, **options))
+    inputs = {each.name: normal(each.shape, "bfloat16", channels_last=channels_last) for each in (x, dy)}
+    plan = plan_for(graph, gpu, algorithm="packed_taps")
+    check_steps(plan._schedule.steps, H100)
+    assert_matches_reference(graph, outputs_of(plan, inputs), inputs, plan._schedule.choices[0].error * 1.3)
+
+
 def stem(channels=3, dtype="bfloat16", **options):
     graph = gcv.Graph()
     x = graph.input("x", (128, channels, 224, 224), dtype, channels_last=True)
