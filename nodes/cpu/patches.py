@@ -118,7 +118,8 @@ class PatchDot(PatchGemm):
 def patching_seconds(patching: Patching, workers: int, device: Device) -> float:
     busy, problem = busy_threads(device, workers), patching.method.problem
     # No two threads run equally fast, so the last to end is a part of a unit behind.
-    rounds = ceil_div(patching.units, workers) + (workers > 1) / 4
+    # Filters packed in a step of their own would cost as much again, to cross between the cores.
+    rounds = ceil_div(patching.units, workers) + (workers > 1) / (8 if patching.method.packs else 4)
     tensors = problem.x.nbytes + problem.y.nbytes
     # Filters come from memory, as a network's other layers have passed through the caches since.
     streaming = cost.fetch_seconds(busy, tensors, tensors) + problem.w.nbytes / thread_bandwidth(busy)
@@ -206,4 +207,8 @@ def _moving_seconds(patching: Patching, source: Tile, points: float, columns: in
         is_dense=cost.has_dense_channels(method.target) and target_layers == 1,
     )
     traffic = 2 * (source.size + patching.target_tile.size)
+    if patching.block_counts[-1] > 1 and not method.sums_points:
+        # The hardware prefetches short pieces of a large target's points badly.
+        stored = points * columns * method.target.dtype.itemsize
+        storing += cost.fetch_seconds(device, stored, method.target.nbytes) * 2 * WIDEST_PANEL / columns
     return staging + storing + cost.fetch_seconds(device, traffic, traffic)

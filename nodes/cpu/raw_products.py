@@ -69,9 +69,9 @@ class RawProducts(TileProducts):
             device, rows=tiles, taps=1, depth=STAGED_SOURCES, columns=self.columns
         )
         arithmetic *= form.positions * form.sources / STAGED_SOURCES
-        # The transform reads and writes the second-level cache, and so takes twice its usual time.
+        # The transform reads and writes the second-level cache, and so takes much longer than usual.
         vectors = (form.held_bytes / FLOAT_BYTES + w.size) / LANES
-        making = w.size * costs.transposing_seconds + 2 * vectors * costs.transform_seconds
+        making = w.size * costs.transposing_seconds + 2.6 * vectors * costs.transform_seconds
         v, sums = (form.positions * tiles * each * FLOAT_BYTES for each in (form.sources, self.columns))
         made = Scratch.of(form, tiles, self.columns).total
         fetching = cost.fetch_seconds(device, v, v + sums + made)

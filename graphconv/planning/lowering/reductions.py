@@ -59,7 +59,7 @@ def _by_planes(whole: RowReduction, context: LoweringContext) -> list[RowReducti
         return [whole]
     faster = tuple(sorted(axes[1:]))
     shape = reduced_shape(whole.shape, faster)
-    if math.prod(shape) * _AMPLE_ROWS > 2 * math.prod(whole.shape):  # the planes are too small
+    if math.prod(shape) * _AMPLE_ROWS > 3 * math.prod(whole.shape):  # the planes are too small
         return [whole]
     totals = context.new_buffer("planes", TensorSpec.dense(shape, DType.FLOAT32, order))
     expression, operands = _after_parts(totals, whole.expression, whole.operands)

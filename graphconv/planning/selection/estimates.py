@@ -16,6 +16,9 @@ from graphconv.planning.selection.savings import surroundings_of
 from graphconv.solvers import SOLVERS
 from graphconv.solvers.base import Variant
 
+# Fusion may save more than a thin layer takes. What is left must still tell its variants apart.
+_LEAST_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Task:
@@ -123,5 +126,6 @@ def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: in
         return _by_name(neighbour.problem, task.device).get((variant.name, variant.engine))
 
     saving = surroundings_of(task.neighbourhood, task.device).saving(steps, namesake)
-    seconds = max(sum(step.seconds(task.device) for step in steps) - saving, 0.0)
+    own = sum(step.seconds(task.device) for step in steps)
+    seconds = max(own - saving, _LEAST_SHARE * own)
     return Estimate(variant, in_flight, keeps_filters, seconds, workspace_bytes, kept_bytes)

@@ -219,11 +219,10 @@ def _blocks(method: Method, frugal: bool) -> list[Block]:
     depths = [sources]
     if method.sums_points:
         depths = [share(sources, rows // method.taps) for rows in (_GRADIENT_ROWS, *[LANES] * frugal)]
-    blocks = []
+    blocks, panels = [], (2,) if method.sums_points and not frugal else (1, 2, 4) if method.packs else (1, 4)
+    widths = [count * WIDEST_PANEL for count in panels]
     for depth in depths:
-        for width in (
-            (2 * WIDEST_PANEL,) if method.sums_points and not frugal else (WIDEST_PANEL, 4 * WIDEST_PANEL)
-        ):
+        for width in widths:
             own = share(columns, width, WIDEST_PANEL)
             together = (
                 share(matrices, width // max(sources, columns)) if depth == sources and own == columns else 1

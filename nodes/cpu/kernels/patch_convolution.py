@@ -70,8 +70,8 @@ def convolution(
 
     for unit in loop(start, start + count):
         if packs:
-            block, part = divmod(unit, job.parts)
-            work, phase = Work(job, addresses, block, False), read(Phase, job.phases)
+            block, part, phase = _unit(job, unit, job.parts)
+            work = Work(job, addresses, block, False)
             if terms is Terms.STAGED:
                 is_first = Variable(1)
                 for patch in work.patches_of(part):
@@ -82,7 +82,7 @@ def convolution(
             for patch in work.patches_of(part):
                 convolve(work, patch, phase, packed, next_block - packed)
             continue
-        block, patch, phase = _unit(job, unit)
+        block, patch, phase = _unit(job, unit, job.patches)
         convolve(Work(job, addresses, block, terms is Terms.LANEWISE and not dots), patch, phase)
 
 
@@ -92,7 +92,7 @@ def sliding_convolution(own: Value, addresses: Value, start: Value, count: Value
     job = read(Job, own)
     width = job.axes[-1]
     for unit in loop(start, start + count):
-        block, patch, phase = _unit(job, unit)
+        block, patch, phase = _unit(job, unit, job.patches)
         work = Work(job, addresses, block, True)
         firsts, lengths = work.patch(patch)
         lengths[3], corner, tile = width.patch, work.source_corner(firsts, phase), work.source_tile
@@ -117,10 +117,10 @@ def sliding_convolution(own: Value, addresses: Value, start: Value, count: Value
         work.move_target(firsts, lengths, phase)
 
 
-def _unit(job: Job, unit: Value) -> tuple[Value, Value, Phase]:
-    """Its block, its patch and its phase."""
+def _unit(job: Job, unit: Value, places: Value) -> tuple[Value, Value, Phase]:
+    """Its block, its patch or part among so many `places`, and its phase."""
     blocks, blocks_lead = job.matrices.blocks * job.columns.blocks, job.blocks_lead > 0
-    slow, fast, index = digits(unit, [0, select(blocks_lead, job.patches, blocks), job.phase_count])
+    slow, fast, index = digits(unit, [0, select(blocks_lead, places, blocks), job.phase_count])
     return select(blocks_lead, slow, fast), select(blocks_lead, fast, slow), read(Phase, job.phases, index)
 
 

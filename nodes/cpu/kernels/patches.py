@@ -129,8 +129,7 @@ def call(node: PatchGemm) -> Call:
         phase_count=method.phases,
         patches=patching.patches,
         parts=patching.parts,
-        # Threads take runs of units, and so share out whichever operand is the larger.
-        blocks_lead=node.factor.spec.nbytes > node.source.spec.nbytes,
+        blocks_lead=_blocks_lead(node),
         in_place=in_place,
         channel_step=steps.channel,
         source_bytes=patching.source_tile.size,
@@ -154,6 +153,17 @@ def call(node: PatchGemm) -> Call:
         else convolution(terms, method.dots, method.packs),
         job,
     )
+
+
+def _blocks_lead(node: PatchGemm) -> bool:
+    """Threads take runs of units, and so share out whichever operand is the larger.
+
+    A depthwise layer on few points goes by channels, as the layer that wrote its source will have.
+    """
+    source = node.source.spec
+    if node.patching.method.lanewise:
+        return source.shape[1] ** 2 > source.size
+    return node.factor.spec.nbytes > source.nbytes
 
 
 def _packing(node: PatchGemm) -> Packing:
