@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphconv.torch.compiling.training.replays import _Replay
-from tests.torch.cases import assert_close
+from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
 from tests.torch.gradients import TOLERANCE, Composed, compiled, conv, fresh_dynamo  # noqa: F401
 
 
@@ -62,7 +62,6 @@ WAYS = (
 
 def test_kept_activations_get_their_gradients_and_an_unread_head_none(device, monkeypatch):
     """One compilation serves all the ways of asking."""
-    torch.manual_seed(0)
     ours = Composed(two_heads, conv(bias=False), nn.BatchNorm2d(8), conv(), conv(), conv())
     models = {"eager": copy.deepcopy(ours).double(), "ours": ours.to(device)}
     x, kept, replays, run_again = torch.randn(2, 8, 6, 6), [], [], _Replay._run_again
@@ -91,7 +90,6 @@ def test_a_result_may_be_written_to_though_a_later_one_came_from_it(device):
         early = first(x)
         return early, second(early * 2)
 
-    torch.manual_seed(0)
     ours, x = Composed(forward, conv(), conv()), torch.randn(2, 8, 6, 6)
     eager = copy.deepcopy(ours).double()
     for results in (eager(x.double()), compiled(ours.to(device))(x.to(device))):
