@@ -372,6 +372,13 @@ class Patching:
         return round_up(8 * self.target_tile.points // width * in_a_line, CACHE_LINE)
 
     @property
+    def staged_columns(self) -> int:
+        """For raw filters, those that decide the panels' widths. Blocks that cut a panel are all equal."""
+        if not self.method.staged_terms:
+            return 0
+        return self.block.columns if self.block.columns % WIDEST_PANEL else self.method.padded_columns
+
+    @property
     def keeps_filters(self) -> bool:
         """Whether a unit that packs its filters has a second patch for them."""
         return self.patches > self.parts
@@ -382,7 +389,7 @@ class Patching:
         if not self.method.packs:
             return 0, 0
         if terms := self.method.staged_terms:
-            columns = min(self.method.padded_columns, WIDEST_PANEL)
+            columns = min(self.staged_columns, WIDEST_PANEL)
             if self.keeps_filters:
                 terms = round_up(self.method.taps * self.block.sources, terms)
                 columns = round_up(self.block.columns, columns)

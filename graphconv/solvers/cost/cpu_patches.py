@@ -163,7 +163,7 @@ def _options(method: Method, device: Device, *, frugal: bool) -> Iterator[_Optio
     crews = {threads >> halvings for halvings in range(0, threads.bit_length(), 1 if frugal else 2)} | {1}
     most_points = LONGEST_RUN if method.sums_points else _MOST_PATCH_POINTS
     patches = [patch for patch in _patches(method) if math.prod(patch) <= most_points]
-    blocks = _blocks(method, frugal)
+    blocks = list(dict.fromkeys([*_blocks(method, frugal), *_equal_blocks(method, threads)]))
     if not frugal:
         usual = patches[1 : 1 if method.sums_points else _USUAL_PATCHES]
         patches = [patches[0], *(patch for patch in usual if math.prod(patch) >= _FEWEST_PATCH_POINTS)]
@@ -207,6 +207,15 @@ def _patches(method: Method) -> Iterator[Shape]:
         index = min(divisible, key=overhead)
         patch[index] = ceil_div(patch[index], 2)
         yield tuple(patch)
+
+
+def _equal_blocks(method: Method, threads: int) -> list[Block]:
+    """Raw filters can be cut within a panel, so that no two threads need to stage the same ones."""
+    if not method.staged_terms:
+        return []
+    columns, counts = method.padded_columns, range(threads, 4 * threads, threads)
+    widths = (columns // count for count in counts if columns % (count * LANES) == 0)
+    return [Block(1, method.whole.sources, width) for width in widths if width <= 4 * WIDEST_PANEL]
 
 
 def _blocks(method: Method, frugal: bool) -> list[Block]:

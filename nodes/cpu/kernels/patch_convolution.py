@@ -157,7 +157,7 @@ def _raw_products(work: Work, product: Product, stages: Value) -> None:
             with when(stages > 0):
                 columns = least(work.columns - panel, width)
                 stage_filters(raw, work.addresses, tile.value, column, columns, source)
-            staged = fetching_next(raw, work.addresses, column, source)
+            staged = fetching_next(raw, work.addresses, column, width, source)
             run = product._replace(
                 tap_offsets=product.tap_offsets + source * WORD_BYTES, taps=terms, depth=1, b=tile.value,
                 b_pitch=raw.source_pitch, columns=width, c=product.c + panel * job.itemsize, adds=source,

@@ -80,7 +80,7 @@ def call(node: PatchGemm) -> Call:
             lines_overlap=lines_overlap,
         )
     else:
-        products = multiplier(form.padded_columns, method.totals, terms)
+        products = multiplier(patching.staged_columns or form.padded_columns, method.totals, terms)
     source_boxes: Word = 0
     in_place = method.reads_in_place or (method.slides_in_place and not node.prologue)
     if not in_place:
@@ -141,7 +141,7 @@ def call(node: PatchGemm) -> Call:
         stack_bytes=form.stack_bytes,
         itemsize=itemsize(method.totals),
         packing=_packing(node) if method.packs else Packing(),
-        raw=raw_filters(node.factor, method.staged_terms, method.padded_columns)
+        raw=raw_filters(node.factor, method.staged_terms, patching.staged_columns)
         if method.staged_terms
         else RawFilters(),
     )

@@ -83,7 +83,7 @@ def _kernel(own: Value, addresses: Value, start: Value, count: Value) -> None:
                 for row in loop(0, sources):
                     apply(job.transformer, tile + row * raw.source_pitch, u + row * pitch, width)
                 staged, ends_run = (
-                    fetching_next(raw, addresses, column, source),
+                    fetching_next(raw, addresses, column, width, source),
                     (done + sources).equals(length),
                 )
                 for position in loop(0, job.positions):

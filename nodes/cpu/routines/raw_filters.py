@@ -78,9 +78,9 @@ def stage_filters(
     move_box(raw.boxes, addresses, tile, corner, raw.box, column, columns)
 
 
-def fetching_next(raw: RawFilters, addresses: Value, column: Value, source: Value) -> Staged:
+def fetching_next(raw: RawFilters, addresses: Value, column: Value, width: Value, source: Value) -> Staged:
     """For a product on the tile from there. The next has the following sources, or the next panel's first."""
     onward = source + raw.sources
-    offset = select(onward < raw.all_sources, onward * raw.source_step, raw.columns * raw.column_step)
+    offset = select(onward < raw.all_sources, onward * raw.source_step, width * raw.column_step)
     fetched = entry(addresses, raw.w) + column * raw.column_step + offset
     return Staged(fetched, raw.lines, raw.line_count)

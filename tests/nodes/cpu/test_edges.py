@@ -74,6 +74,11 @@ def test_filters_packed_apart_or_block_by_block(x_shape, w_shape, geometry, algo
         )
 
 
+def test_raw_filters_are_cut_within_a_panel_for_each_thread_to_have_its_own():
+    plan = assert_exact(layer((1, 600, 3, 3), (192, 600, 1, 1), "float32", True), algorithm=RAW, threads=2)
+    assert plan._schedule.nodes[0].patching.block.columns % 64
+
+
 def test_filters_that_lie_across_their_columns_are_packed_block_by_block():
     g = gcv.Graph()
     w = g.permute(g.input("w", (20, 70, 3, 3)), (1, 0, 2, 3))
