@@ -2,19 +2,14 @@
 #pragma once
 #include "hopper/hopper_moments.cuh"
 
-// A team is the consumers that share a tile, and a ring. Two teams take turns: one multiplies while the other stores.
-constexpr int TEAM_SIZE = CONSUMERS / TEAMS;
-static_assert(TEAMS == 1 || (TEAMS == 2 && CLUSTER == 1));
-
 // A stage holds the left operand's lines and then the right's; split operands have both again for their low halves.
 // With a halo, the left lines run on past the tile's, and serve all the taps along the width, each with its columns.
-constexpr int ROW_TILES = BLOCK_ROWS / TEAM_SIZE / 64, ROW_BYTES = (BLOCK_ROWS + HALO_ROWS) * LINE_BYTES;
+constexpr int ROW_TILES = BLOCK_ROWS / CONSUMERS / 64, ROW_BYTES = (BLOCK_ROWS + HALO_ROWS) * LINE_BYTES;
 constexpr int HALF_BYTES = ROW_BYTES + STAGE_TAPS * COLUMN_BYTES, HALVES = SPLIT ? 2 : 1;
 constexpr bool HAS_HALO = HALO_ROWS > 0;
 static_assert(ROW_BYTES % SWIZZLE_PERIOD == 0);
-using Stages = Ring<STAGES, HALVES * HALF_BYTES, CLUSTER, TEAM_SIZE>;
-constexpr int BARRIERS = TEAMS * Stages::BYTES, SECOND_TURN = BARRIERS + TEAMS * Stages::BARRIER_BYTES;
-static_assert(SECOND_TURN + Barrier::BYTES <= SHARED_BYTES);
+using Stages = Ring<STAGES, HALVES * HALF_BYTES, CLUSTER>;
+static_assert(Stages::BYTES + Stages::BARRIER_BYTES <= SHARED_BYTES);
 
 struct Tile {
   unsigned gemm, first_column, first_row;
@@ -118,42 +113,23 @@ inline void sum_tile(Stages& stages, int stage_count, int first_row, Sums (&tota
   (SPLIT ? sum_split_tile : sum_whole_tile)(stages, stage_count, first_row * LINE_BYTES, totals);
 }
 
-inline Stages stages_of(int team) {
-  return {shared_start() + team * Stages::BYTES, shared_start() + BARRIERS + team * Stages::BARRIER_BYTES};
-}
-
-// The second team starts once the first one's first tile is on its way. They then stay that far apart.
-template <class Arguments> inline void copy_tiles(const Arguments& args, int team) {
-  const Barrier second_turn{shared_start() + SECOND_TURN};
-  Stages stages = stages_of(team);
-  if (team > 0) second_turn.wait(0);
-  for_each_tile<TEAMS>(args.tiles, team, [&](unsigned index) {
-    copy_tile(args, Tile(args, index), stages);
-    if constexpr (TEAMS > 1) second_turn.arrive_if<false>(index == blockIdx.x, 0);
-  });
-}
-
 // A kernel gives its Arguments, and copy_tile and compute_tile for them.
 template <class Arguments> inline void run_gemm(const Arguments& args) {
+  Stages stages(shared_start(), shared_start() + Stages::BYTES);
   if (threadIdx.x == 0) {
     args.left.prefetch();
     args.right.prefetch();
-    Barrier{shared_start() + SECOND_TURN}.initialise(1);
-    for (int team = 0; team < TEAMS; ++team) stages_of(team).initialise();
+    stages.initialise();
   }
   run_roles(
-      [&](bool) {
-        const int team = threadIdx.x % WARPGROUP / WARP;  // each has a warp of the producer
-        if (team < TEAMS & lane_index() == 0) copy_tiles(args, team % TEAMS);
+      [&](bool is_elected) {
+        if (is_elected) for_each_tile(args.tiles, [&](unsigned index) { copy_tile(args, Tile(args, index), stages); });
         leave_together();
       },
       [&](int consumer) {
-        const int team = consumer % TEAMS;
-        Stages stages = stages_of(team);
         WarpMoments moments(args.destination);
-        for_each_tile<TEAMS>(args.tiles, team, [&](unsigned index) {
-          compute_tile(args, Tile(args, index), TEAMS > 1 ? 0 : consumer, stages, moments);
-        });
+        for_each_tile(args.tiles,
+                      [&](unsigned index) { compute_tile(args, Tile(args, index), consumer, stages, moments); });
         moments.finish();
         leave_together();
       });

@@ -86,14 +86,11 @@ inline void copy_columns(const TensorMap& right, unsigned target, Barrier landed
                         unsigned(first_column + cluster_rank() * SHARE) / DEALT_TOGETHER);
 }
 
-// Tiles are numbered for whole clusters. A block deals its own out to its teams.
-template <int TEAM_COUNT, class Work> inline void for_each_tile(unsigned tiles, int team, Work work) {
-  const unsigned clusters = gridDim.x / CLUSTER;
+// Tiles are numbered for whole clusters.
+template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
 #pragma unroll 1
-  for (unsigned tile = blockIdx.x / CLUSTER + team * clusters; tile < tiles; tile += TEAM_COUNT * clusters) work(tile);
+  for (unsigned tile = blockIdx.x / CLUSTER; tile < tiles; tile += gridDim.x / CLUSTER) work(tile);
 }
-
-template <class Work> inline void for_each_tile(unsigned tiles, Work work) { for_each_tile<1>(tiles, 0, work); }
 
 // `produce(is_elected)` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
 template <class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {

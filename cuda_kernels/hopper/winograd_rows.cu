@@ -18,7 +18,7 @@ struct Arguments {
   int segments, terms, columns, left_bytes;
   unsigned rows, tiles;
 };
-static_assert(CLUSTER == 1);
+static_assert(ROW_TILES == 1 && CLUSTER == 1);
 
 constexpr int position_at(int order) { return order < 4 ? order + 1 : order == 4 ? 0 : 5; }
 
@@ -49,7 +49,7 @@ inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
 }
 
 // Of split operands the small products go first.
-inline void multiply_tap(Sums (&sums)[ROW_TILES], unsigned rows, unsigned columns, bool adds) {
+inline void multiply_tap(Sums (&sums)[1], unsigned rows, unsigned columns, bool adds) {
   if constexpr (SPLIT) {
     multiply(sums, rows + HALF_BYTES, columns, adds);
     multiply(sums, rows, columns + HALF_BYTES, true);
@@ -58,13 +58,12 @@ inline void multiply_tap(Sums (&sums)[ROW_TILES], unsigned rows, unsigned column
 }
 
 // It leaves its last stage held, and its last products in flight.
-inline void sum_position(const Arguments& args, Stages& stages, int first_row, bool adds, bool holds,
-                         Sums (&sums)[ROW_TILES]) {
+inline void sum_position(const Arguments& args, Stages& stages, int consumer, bool adds, bool holds, Sums (&sums)[1]) {
   // Were there a way round this loop, the assembler would wait for each product.
   int left = args.depth_taps * args.terms;
 #pragma unroll 1
   do {
-    const unsigned stage = stages.take(), rows = stage + first_row * LINE_BYTES;
+    const unsigned stage = stages.take(), rows = stage + 64 * consumer * LINE_BYTES;
 #pragma unroll
     for (int w = 0; w < STAGE_TAPS; ++w) {
       open_products();
@@ -76,10 +75,10 @@ inline void sum_position(const Arguments& args, Stages& stages, int first_row, b
   } while ((left -= STAGE_TERMS) > 0);
 }
 
-inline void sum_pair(const Arguments& args, Stages& stages, int first_row, bool adds, Sums (&first)[ROW_TILES],
-                     Sums (&second)[ROW_TILES]) {
-  sum_position(args, stages, first_row, adds, false, first);
-  sum_position(args, stages, first_row, adds, true, second);
+inline void sum_pair(const Arguments& args, Stages& stages, int consumer, bool adds, Sums (&first)[1],
+                     Sums (&second)[1]) {
+  sum_position(args, stages, consumer, adds, false, first);
+  sum_position(args, stages, consumer, adds, true, second);
   wait_for_sums(first);
   wait_for_sums(second);
   stages.release();
@@ -151,17 +150,17 @@ struct TilePlace {
   }
 };
 
-inline void find_outputs(const Arguments& args, const Tile& tile, int first_row, int output, Row (&rows)[2]) {
+inline void find_outputs(const Arguments& args, const Tile& tile, int consumer, int output, Row (&rows)[2]) {
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
-    TilePlace place(args, tile, first_row + own_first_row() + 8 * index);
+    TilePlace place(args, tile, 64 * consumer + own_first_row() + 8 * index);
     place.top.at[1] += output * args.phases.divisor;
     if (place.exists & place.top.at[1] < args.y_size[0]) rows[index] = Row(args.destination, place.top);
   }
 }
 
 template <int UPPER, int LOWER, class Indexed>
-inline void store_outputs(const Arguments& args, const Tile& tile, int first_row, const Indexed& upper,
+inline void store_outputs(const Arguments& args, const Tile& tile, int consumer, const Indexed& upper,
                           const Indexed& lower, int later_sets, float gain, WarpMoments& moments) {
   const int columns = args.columns - tile.first_column;
   Stored results[2];
@@ -169,7 +168,7 @@ inline void store_outputs(const Arguments& args, const Tile& tile, int first_row
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     Row rows[2];
-    find_outputs(args, tile, first_row, index ? LOWER : UPPER, rows);
+    find_outputs(args, tile, consumer, index ? LOWER : UPPER, rows);
     results[index] = store_sums(args.destination, index ? lower : upper, later_sets + (index == 0 | GATHERS_MOMENTS),
                                 rows, tile.first_column, columns, gain);
     samples[2 * index] = rows[0].sample, samples[2 * index + 1] = rows[1].sample;
@@ -177,36 +176,24 @@ inline void store_outputs(const Arguments& args, const Tile& tile, int first_row
   moments.add(results, samples, tile.first_column, columns);
 }
 
-inline void prefetch_outputs(const Arguments& args, const Tile& tile, int first_row) {
-#pragma unroll 1
-  for (int index = 0; index < 4 * ROW_TILES; ++index) {
-    Row rows[2];
-    find_outputs(args, tile, first_row + index / 4 * 64, index % 4, rows);
-    prefetch_operands(args.destination, rows, tile.first_column, args.columns - tile.first_column);
-  }
-}
-
 inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages& stages, WarpMoments& moments) {
-  constexpr int PARKED_SETS = ROW_TILES * HALVES;  // as so many sets of sums
-  const int first_row = consumer * ROW_TILES * 64;
-  Sums first[ROW_TILES] = {}, second[ROW_TILES] = {};
-  Parked parked[ROW_TILES][2];
-  sum_pair(args, stages, first_row, false, first, second);
-#pragma unroll
-  for (int part = 0; part < ROW_TILES; ++part) park_near_pair(first[part], second[part], parked[part]);
-  sum_pair(args, stages, first_row, false, first, second);
-#pragma unroll
-  for (int part = 0; part < ROW_TILES; ++part) join_far_pair(args, first[part], second[part], parked[part]);
-  if constexpr (Epilogue::POINT_OPERANDS > 0) prefetch_outputs(args, tile, first_row);
-  sum_pair(args, stages, first_row, true, first, second);
-#pragma unroll
-  for (int part = 0; part < ROW_TILES; ++part)
-    store_outputs<0, 3>(args, tile, first_row + 64 * part, first[part], second[part],
-                        PARKED_SETS + 2 * (ROW_TILES - 1 - part), 1.0f, moments);
-#pragma unroll
-  for (int part = 0; part < ROW_TILES; ++part)
-    store_outputs<1, 2>(args, tile, first_row + 64 * part, parked[part][0], parked[part][1], ROW_TILES - 1 - part,
-                        1 << MIDDLE_BITS, moments);
+  Sums first[1] = {}, second[1] = {};
+  Parked parked[2];
+  sum_pair(args, stages, consumer, false, first, second);
+  park_near_pair(first[0], second[0], parked);
+  sum_pair(args, stages, consumer, false, first, second);
+  join_far_pair(args, first[0], second[0], parked);
+  if constexpr (Epilogue::POINT_OPERANDS > 0)
+#pragma unroll 1
+    for (int output = 0; output < 4; ++output) {
+      Row rows[2];
+      find_outputs(args, tile, consumer, output, rows);
+      prefetch_operands(args.destination, rows, tile.first_column, args.columns - tile.first_column);
+    }
+  sum_pair(args, stages, consumer, true, first, second);
+
+  store_outputs<0, 3>(args, tile, consumer, first[0], second[0], SPLIT ? 2 : 1, 1.0f, moments);
+  store_outputs<1, 2>(args, tile, consumer, parked[0], parked[1], 0, 1 << MIDDLE_BITS, moments);
 }
 
 HOPPER_KERNEL winograd_rows(const __grid_constant__ Arguments args) { run_gemm(args); }

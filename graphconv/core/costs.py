@@ -48,8 +48,6 @@ class HopperCosts(NamedTuple):
     narrowest_store_bytes: float
     moments_bytes: float
     operand_bytes: float
-    lone_store_factor: float
-    turn_store_share: float
     row_join_cycles: float
     crowded_store_share: float
     halo_row_columns: float

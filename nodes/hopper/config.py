@@ -83,32 +83,12 @@ class GemmTile(Tile):
         """Each takes 64 rows, or twice that."""
         return 3 if self.block_rows == 192 else 2
 
-    @property
-    def teams(self) -> int:
-        """The tiles that a block works on at once, each with a ring of stages."""
-        return 1
-
-    @property
-    def sums(self) -> int:
-        return self.teams * self.block_rows * self.block_columns
-
     def stages(self, form: StageForm) -> int:
         lines = self.block_rows + form.halo_rows + form.taps * self.block_columns
-        return self._stages(self.teams * form.halves * lines * self.line_bytes)
+        return self._stages(form.halves * lines * self.line_bytes)
 
     def is_valid(self, form: StageForm) -> bool:
-        return self._is_valid(self.stages(form), form.halves * self.sums)
-
-
-@dataclass(frozen=True)
-class TurnTile(GemmTile):
-    """With two `turns`, each consumer has tiles of its own, and one multiplies while the other stores."""
-
-    turns: int
-
-    @property
-    def teams(self) -> int:
-        return self.turns
+        return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)
 
 
 @dataclass(frozen=True)
@@ -119,16 +99,19 @@ class WeightsTile(GemmTile):
 
 
 @dataclass(frozen=True)
-class RowsTile(TurnTile):
+class RowsTile(GemmTile):
     """For cuda_kernels/hopper/winograd_rows.cu. Two of its four sets of sums are in fp16, unless split."""
 
     def is_crowded(self, halves: int) -> bool:
         """Whether the sums leave too few registers for an epilogue to load several things at once."""
-        return (2 + halves) * self.sums == _MOST_SUMS_PER_THREAD[2] * self.consumers * WARPGROUP
+        return self._sums(halves) // (self.consumers * WARPGROUP) == _MOST_SUMS_PER_THREAD[2]
+
+    def _sums(self, halves: int) -> int:
+        return (2 + halves) * self.block_rows * self.block_columns
 
     def is_valid(self, form: StageForm) -> bool:
-        fits = self.block_rows + form.halo <= LONGEST_BOX
-        return fits and self._is_valid(self.stages(form), (2 + form.halves) * self.sums)
+        fits = self.block_rows == 64 * self.consumers and self.block_rows + form.halo <= LONGEST_BOX
+        return fits and self._is_valid(self.stages(form), self._sums(form.halves))
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,8 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
-    return _gemm_seconds(
-        kernel, shape, main_loop, sums * result_bytes * costs.store_cycles_per_byte, tile, device
-    )
+    cycles = main_loop + sums * result_bytes * costs.store_cycles_per_byte
+    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
 def rows_seconds(
@@ -66,8 +65,8 @@ def rows_seconds(
     if tile.is_crowded(shape.halves):
         result_bytes += (result_bytes - itemsize) * costs.crowded_store_share
     finish = 4 * sums * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
-    main_loop = shape.stage_count(tile) * (products * kernel.product + kernel.stage_cycles)
-    return _gemm_seconds(kernel, shape, main_loop, finish, tile, device)
+    cycles = shape.stage_count(tile) * (products * kernel.product + kernel.stage_cycles) + finish
+    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
 def fused_seconds(
@@ -158,22 +157,6 @@ def _line_cycles(tap_bytes: int, tile: Tile, costs: HopperCosts) -> float:
     ragged_share = (tap_bytes % tile.line_bytes > 0) / ceil_div(tap_bytes, tile.line_bytes)
     extra = ragged_share * costs.ragged_bytes + (tap_bytes % _SECTOR_BYTES > 0) * costs.misaligned_bytes
     return (max(tile.line_bytes, costs.shortest_line_bytes) + extra) * costs.copy_cycles_per_byte
-
-
-def _gemm_seconds(
-    kernel: HopperKernelCosts,
-    shape: StackShape,
-    main_loop: float,
-    finish: float,
-    tile: GemmTile,
-    device: Device,
-) -> float:
-    if tile.teams == 1:
-        return _seconds(kernel, shape.tiles(tile), main_loop + finish, tile, device)
-    costs = device.gpu_costs.hopper
-    alone = finish * costs.lone_store_factor
-    cycles = max(main_loop + finish * costs.turn_store_share, (main_loop + alone) / 2)
-    return _seconds(kernel, shape.tiles(tile), cycles, tile, device) + alone * _cycle_seconds(device)
 
 
 def _seconds(kernel: HopperKernelCosts, tiles: int, tile_cycles: float, tile: Tile, device: Device) -> float:

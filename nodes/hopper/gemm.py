@@ -128,7 +128,6 @@ def main_loop_constants(tile: GemmTile, form: StageForm, gather: Gather) -> Cons
         "GATHERS": gather.has_windows,
         "SPLIT": form.halves == 2,
         "BLOCK_ROWS": tile.block_rows,
-        "TEAMS": tile.teams,
         "HALO_ROWS": form.halo_rows,
         "STAGE_TAPS": form.taps,
         "STAGES": tile.stages(form),

@@ -25,10 +25,12 @@ from graphconv.nodes.reference import (
     settled_exponents,
     split_halves,
     store,
+    take_or_zero,
     with_border,
     zero_padded,
 )
 from graphconv.nodes.winograd.output_transform import BLOCK_TILES
+from graphconv.nodes.winograd.row_input import RUN_TILES
 from graphconv.numerics.convolution import Float64
 from graphconv.numerics.winograd.domains import RANGE_BITS
 from graphconv.numerics.winograd.tiling import Tiling
@@ -130,16 +132,33 @@ def input_transform(node: WinogradInput, memory: Memory, span: Span) -> None:
 
 
 def row_input(node: RowInput, memory: Memory) -> None:
-    """As if the last block of each sample had got all of it."""
     x = _apply_prologue(node, memory)
     points = np.moveaxis(x, 1, -1)
     chunks = zero_padded(points, (*points.shape[:-1], round_up(x.shape[1], node.chunk)))
-    peaks = finite_peak(chunks.reshape(len(x), -1, node.chunk), 2)
-    guesses = exponent_for_peak(peaks[:, probed(peaks.shape[1])].max(axis=1), HEADROOM_BITS)
+    peaks = finite_peak(
+        chunks.reshape(len(x), -1, *x.shape[-2:], chunks.shape[-1] // node.chunk, node.chunk), 5
+    )
+    probes = peaks.reshape(len(x), -1)[:, probed(peaks[0].size)]
+    guesses = exponent_for_peak(probes.max(axis=1), HEADROOM_BITS)
     memory[node.guesses.exponents][...] = guesses
-    store(memory, node.guesses.peaks, np.zeros(()))
-    store(memory, node.guesses.peaks, peaks.max(axis=1), np.s_[:, -1])
+    store(memory, node.guesses.peaks, _block_peaks(node, peaks))
     _store_rows(node, memory, x, guesses)
+
+
+def _block_peaks(node: RowInput, peaks: Float64) -> Float64:
+    """From those of (sample, plane, row, column, chunk)."""
+    grid, (_, height, width) = node.grid, node.tiling.three_axes
+    rounds, phase = np.divmod(np.arange(grid.plane_runs)[:, None], height.dilation)
+    step = RUN_TILES * height.transform.outputs
+    rows = (rounds * step + np.arange(step + height.transform.taps - 1)) * height.dilation + phase
+    runs = take_or_zero(peaks, rows.ravel() - height.pad_before, 2)
+    runs = runs.reshape(*peaks.shape[:2], *rows.shape, *peaks.shape[3:]).max(axis=3)
+    runs = take_or_zero(runs, np.arange(width.tiles) - width.pad_before, 3)
+    cuts = grid.slow_columns, grid.fast_columns, grid.slow_chunks, grid.fast_chunks
+    runs = zero_padded(runs, (*runs.shape[:3], math.prod(cuts[:2]), math.prod(cuts[2:])))
+    runs = runs.reshape(*runs.shape[:3], *cuts).swapaxes(4, 5).reshape(len(peaks), -1)
+    samples, parts = node.guesses.peaks.spec.shape
+    return finite_peak(zero_padded(runs, (samples, parts * node.block_runs)).reshape(samples, parts, -1), 2)
 
 
 def row_repair(node: RowRepair, memory: Memory) -> None:

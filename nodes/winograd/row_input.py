@@ -20,7 +20,7 @@ from graphconv.nodes.winograd.input_transform import InputArguments, WinogradInp
 from graphconv.numerics.winograd.tiling import Tiling
 
 _THREADS = 128
-_RUN_TILES = 2
+RUN_TILES = 2
 # For each multiprocessor: those that run at once, and those of the transform and of its repair.
 _RESIDENT_BLOCKS, _BLOCKS, _REPAIR_BLOCKS = 4, 16, 2
 # Of a channels-first x a warp takes so many columns, so that loads and stores both fill their sectors.
@@ -53,7 +53,7 @@ class RunGrid(NamedTuple):
         depth, height, width = tiling.three_axes
         chunks = padded_channels * x.dtype.itemsize // POINTER_ALIGNMENT
         columns, fast_chunks = (1, chunks) if x.channels_last else (_WARP_COLUMNS, WARP // _WARP_COLUMNS)
-        runs = ceil_div(height.tiles, _RUN_TILES * height.dilation) * height.dilation
+        runs = ceil_div(height.tiles, RUN_TILES * height.dilation) * height.dilation
         return cls(
             depth.tiles, runs, ceil_div(width.tiles, columns), chunks // fast_chunks, columns, fast_chunks
         )
@@ -148,7 +148,7 @@ class RowInput(WinogradInput):
             "SCANNED": True,
             "THREAD_LIMIT": _THREADS,
             "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
-            "RUN_TILES": _RUN_TILES,
+            "RUN_TILES": RUN_TILES,
             "LOADS_CHUNKS": self.vec_size > 1,
         }
         pointers = {f"input.{name}": buffer for name, buffer in self.pointers.items()}

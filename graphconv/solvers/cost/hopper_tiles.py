@@ -23,7 +23,6 @@ from graphconv.nodes.hopper.config import (
     RowsTile,
     StageForm,
     Tile,
-    TurnTile,
 )
 from graphconv.nodes.hopper.fused_grid import FusedGrid, upright
 from graphconv.nodes.hopper.gemm import StackShape
@@ -32,9 +31,6 @@ from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
 BLOCK_ROWS = (128, 192, 256)
-# A tile's rows, and the turns.
-_IN_TURNS = (128, 2)
-_ROWS_TILES = ((128, 1), (192, 1), _IN_TURNS)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
 _RESIDENT_COLUMN_BLOCKS = (2, 3, 4)
@@ -110,20 +106,18 @@ def _valid_gemm_tiles(
 ) -> list[GemmTile]:
     """The same for the hundred or so staged variants of a layer."""
     sizes = itertools.product(_block_columns(columns), lines, _clusters(device), BLOCK_ROWS)
-    in_turns = (TurnTile(width, line, 1, *_IN_TURNS) for width in _block_columns(columns) for line in lines)
-    return [tile for tile in (*itertools.starmap(GemmTile, sizes), *in_turns) if tile.is_valid(form)]
+    return [tile for tile in itertools.starmap(GemmTile, sizes) if tile.is_valid(form)]
 
 
 @functools.lru_cache(maxsize=256)
 def rows_tiles(shape: StackShape, y: TensorSpec, device: Device) -> list[RowsTile]:
     """Ranked for an epilogue of middling weight. Pairs of blocks gain nothing, as copies do not bound it."""
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
-    sizes = itertools.product(_block_columns(shape.columns), lines, _ROWS_TILES)
-    tiles = (RowsTile(width, line, 1, *rest) for width, line, rest in sizes)
+    sizes = itertools.product(_block_columns(shape.columns), lines, [1], BLOCK_ROWS)
     costs = device.gpu_costs.hopper
     stored = y.dtype.itemsize + costs.moments_bytes if y.channels_last else costs.narrowest_store_bytes / 2
     return sorted(
-        (tile for tile in tiles if tile.is_valid(shape.form)),
+        (tile for tile in itertools.starmap(RowsTile, sizes) if tile.is_valid(shape.form)),
         key=lambda tile: cost.rows_seconds(shape, tile, y.dtype.itemsize, stored, device),
     )
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphconv.nodes.hopper import convolution
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, TurnTile
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.harness import assert_matches_reference, normal
 from tests.nodes.hopper.graphs import ALGORITHMS, outputs_of, plan_for, simulated_and_real
@@ -91,9 +91,7 @@ def test_moments(gpu, algorithm, case):
         ("implicit", GemmTile(128, 64, 2, 192)),
         ("halo", GemmTile(192, 64, 2, 256)),
         ("fused", FusedTile(128, 64, 2, 8)),
-        ("rows", RowsTile(128, 64, 1, 128, 1)),
-        ("rows", RowsTile(64, 64, 1, 128, 2)),
-        ("halo", TurnTile(128, 64, 1, 128, 2)),
+        ("rows", RowsTile(128, 64, 1, 128)),
     ],
     ids=str,
 )
@@ -128,13 +126,9 @@ def test_moments_are_those_of_the_stored_values_however_large_their_mean(gpu, al
     assert np.linalg.norm(outputs["y"] - expected) <= 1e-3 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "tile"),
-    [("implicit", TurnTile(64, 64, 1, 128, 2)), ("halo", GemmTile(64, 64, 2, 128))],
-    ids=str,
-)
-def test_moments_where_a_block_comes_back_to_its_columns(gpu, kernel, tile, monkeypatch):
-    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
+@pytest.mark.parametrize("kernel", ["implicit", "halo"])
+def test_moments_where_a_block_comes_back_to_its_columns(gpu, kernel, monkeypatch):
+    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: GemmTile(64, 64, 2, 128)))
     net = Net((1, 32, 100, 120), "float16", channels_last=True)
     y = layer(net, net.interpolate(net.x, scale_factor=2), 256)
     assert "moments" not in checked_kinds(net, net.group_norm(y, 8), gpu, f"subpixel_{KERNELS[kernel]}")

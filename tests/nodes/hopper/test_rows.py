@@ -59,11 +59,10 @@ def test_other_classes(gpu, accuracy, name):
 @pytest.mark.parametrize(
     "tile",
     [
-        RowsTile(128, 128, 1, 128, 1),
-        RowsTile(128, 64, 1, 128, 1),
-        RowsTile(96, 32, 1, 128, 1),
-        RowsTile(64, 128, 1, 192, 1),
-        RowsTile(64, 64, 1, 128, 2),
+        RowsTile(128, 128, 1, 128),
+        RowsTile(128, 64, 1, 128),
+        RowsTile(96, 32, 1, 128),
+        RowsTile(64, 128, 1, 192),
     ],
     ids=str,
 )

@@ -33,7 +33,7 @@ def run_on_device(plan, inputs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EVERY_KERNEL)
 def test_every_buffer_holds_what_the_simulation_says(name):
-    if name in ("wgmma", "fused", "thin", "packed taps") and (refusal := not_hopper(find_gpu(0))):
+    if name in ("wgmma", "fused", "rows", "thin", "packed taps") and (refusal := not_hopper(find_gpu(0))):
         pytest.skip(refusal)
     if name == "scikit-cuda" and not importlib.util.find_spec("skcuda"):
         pytest.skip("needs the skcuda extra")
