@@ -16,9 +16,10 @@ Vector = NDArray[np.float64]
 # Errors in log time beyond this count linearly, so that a disturbed measurement cannot drag the fit.
 _USUAL_ERROR = 0.1
 # Moving a constant by a factor costs as much as missing one node's time by this power of the factor.
-_PULL = 0.3
+_PULL = 0.6
 _MOST_FACTOR = 20.0
-_SHARES = ("idleness", "dot_efficiency")  # which cannot pass 1
+_LONG_SECONDS = 1e-4
+_SHARES = ("idleness", "dot_efficiency", "fp32_speed")  # which cannot pass 1
 _MOST_EVALUATIONS = 25
 _HELD_OUT_EVERY = 4
 
@@ -44,10 +45,12 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
         values = zip(start.items(), log_factors.tolist(), strict=True)
         return with_constants(device, {name: value * math.exp(log) for (name, value), log in values})
 
+    weights = np.array([weight for sample in samples for weight in _weights(sample)])
+
     def residuals(log_factors: Vector) -> Vector:
         # SciPy's own robust losses would also weaken the pull towards the current values.
         errors = log_errors(samples, device_at(log_factors))
-        softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR)))
+        softened = weights * errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR)))
         return np.concatenate([softened, _PULL * log_factors])
 
     # A bound at the start itself would leave the solver no room for its first step.
@@ -59,3 +62,9 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
         residuals, np.zeros(len(start)), bounds=bounds, ftol=1e-3, max_nfev=_MOST_EVALUATIONS
     )
     return device_at(solution.x)
+
+
+def _weights(sample: Sample) -> Vector:
+    """A node counts for less if it is a small part of its candidate, or that is mostly the timer's noise."""
+    whole = sum(sample.node_seconds)
+    return np.sqrt(np.divide(sample.node_seconds, whole) * math.sqrt(min(whole / _LONG_SECONDS, 1)))

@@ -7,10 +7,18 @@ class StreamingCosts(NamedTuple):
     launch_seconds: float
     efficiency: float
     value_transposing_flops: float
+    value_gathering_flops: float
+    value_summing_flops: float
 
 
 class GpuWinogradCosts(NamedTuple):
     tile_transposing_flops: float
+    thread_flops: float
+    position_flops: float
+    position_seconds: float
+    transposing_seconds: float
+    filter_slowness: float
+    chunk_seconds: float
     prologue_passes: float
     row_prologue_passes: float
     row_gathering_passes: float
@@ -22,6 +30,8 @@ class CublasCosts(NamedTuple):
     medium_tile_speed: float
     small_tile_speed: float
     fp32_speed: float
+    tile_terms: float
+    narrow_tile_seconds: float
 
 
 class ImplicitGemmCosts(NamedTuple):
@@ -29,6 +39,8 @@ class ImplicitGemmCosts(NamedTuple):
     copy: float
     scattered_copy_channels: float
     stages_around_the_loop: float
+    stage_seconds: float
+    start_seconds: float
 
 
 class DirectCosts(NamedTuple):
@@ -38,9 +50,12 @@ class DirectCosts(NamedTuple):
     index_instructions: float
     depthwise_instructions: float
     channels_first_factor: float
+    integer_factor: float
+    result_instructions: float
     sliding_load_instructions: float
     sliding_point_instructions: float
     sliding_start_instructions: float
+    sliding_scattered_bytes: float
 
 
 class HopperCosts(NamedTuple):
@@ -81,6 +96,7 @@ class ResidentCosts(NamedTuple):
     plane_cycles: float
     stage_cycles: float
     reread_share: float
+    filter_byte_cycles: float
     start_cycles: float
 
 

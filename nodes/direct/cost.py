@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from graphconv.core.devices import Device
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import round_up
+from graphconv.nodes.cost import overlapped
 from graphconv.nodes.launch import geometry
 
 if TYPE_CHECKING:
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 
 def conv_seconds(node: DirectNode, vec_size: VecSizes, device: Device) -> float:
     steps = geometry.most_taps(node.problem) * geometry.group_channels(node.problem)[0] / vec_size.terms
-    return _direct_seconds(node, _instructions(vec_size, device), steps, device)
+    costs = device.gpu_costs.direct
+    instructions = _instructions(vec_size, device) + costs.result_instructions / (
+        vec_size.out * vec_size.terms * steps
+    )
+    slowdown = costs.integer_factor if node.problem.is_integer else 1
+    return _direct_seconds(node, slowdown * instructions, steps, device)
 
 
 def weight_gradient_seconds(
@@ -40,10 +46,13 @@ def sliding_seconds(
     *slower, taps = problem.filter_shape
     rows = math.prod(slower)
     per_load = costs.sliding_load_instructions + (vec_size if problem.sources[0].dtype.itemsize == 2 else 0)
+    point_bytes = problem.groups * problem.sources[0].dtype.itemsize
+    scattering = overlapped(1, costs.sliding_scattered_bytes / point_bytes)
+    per_load *= scattering
     instructions = rows * (
         points * taps * vec_size + ((points - 1) * problem.stride[-1] + 2 * taps) * per_load
     )
-    instructions += points * costs.sliding_point_instructions + costs.sliding_start_instructions
+    instructions += points * costs.sliding_point_instructions * scattering + costs.sliding_start_instructions
     threads = round_up(threads, block_threads * device.processors)
     return math.hypot(2 * instructions * threads / device.fp32_flops, rows * costs.load_seconds)
 

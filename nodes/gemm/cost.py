@@ -35,20 +35,23 @@ def implicit_gemm_seconds(
         copied *= 1 + costs.scattered_copy_channels / shape.narrow_group
     products = config.block_rows * config.block_columns * (1.5 if split_operands else 1) * costs.product
     stage = (products + copied) * 2 * STAGE_TERMS * device.processors / device.fp16_flops
-    block = (
-        shape.stages_per_split(config, split_operands=split_operands) + costs.stages_around_the_loop
-    ) * stage
+    stages = shape.stages_per_split(config, split_operands=split_operands) + costs.stages_around_the_loop
     # Blocks that share a multiprocessor hide each other's waits.
     resident = config.resident_blocks(device, terms_apart=shape.terms_apart)
     full_waves, rest = divmod(ceil_div(shape.blocks(config), device.processors), resident)
-    return block * (full_waves * math.hypot(resident, 1) + (math.hypot(rest, 1) if rest else 0))
+    full, last = (
+        overlapped(stage * math.hypot(blocks, 1), costs.stage_seconds) for blocks in (resident, rest)
+    )
+    return costs.start_seconds + stages * (full_waves * full + (rest > 0) * last)
 
 
 def split_sum_seconds(result: TensorSpec, splits: int, device: Device) -> float:
     """To write the partial results, and to read them again."""
     if splits == 1:
         return 0.0
-    return device.gpu_costs.streaming.launch_seconds + 2 * 4 * splits * result.size / device.bandwidth
+    costs = device.gpu_costs.streaming
+    each = 2 * 4 * splits / device.bandwidth + costs.value_summing_flops / device.fp32_flops
+    return costs.launch_seconds + result.size * each
 
 
 def _cublas_seconds(gemm: BatchedGemm, matrices: int, rows: int, device: Device) -> float:
@@ -58,14 +61,17 @@ def _cublas_seconds(gemm: BatchedGemm, matrices: int, rows: int, device: Device)
 
     def waves_seconds(height: int, width: int, speed: float) -> float:
         waves = ceil_div(matrices * ceil_div(rows, height) * ceil_div(gemm.columns, width), device.processors)
-        return waves * device.processors * 2 * height * width * gemm.depth / (rate * speed)
+        terms = gemm.depth + costs.tile_terms
+        return waves * max(
+            device.processors * 2 * height * width * terms / (rate * speed), costs.narrow_tile_seconds
+        )
 
     arithmetic = min(
-        waves_seconds(128, 256, costs.large_tile_speed),
-        waves_seconds(256, 128, costs.large_tile_speed),
-        waves_seconds(128, 128, costs.medium_tile_speed),
-        waves_seconds(64, 256, costs.medium_tile_speed),
-        waves_seconds(64, 128, costs.small_tile_speed),
+        waves_seconds(128, 128, costs.large_tile_speed),
+        waves_seconds(64, 256, costs.large_tile_speed),
+        waves_seconds(64, 128, costs.medium_tile_speed),
+        waves_seconds(128, 64, costs.medium_tile_speed),
+        waves_seconds(32, 64, costs.small_tile_speed),
     )
     operands = (rows + gemm.columns) * gemm.depth * gemm.v.spec.dtype.itemsize
     moved = matrices * (operands + rows * gemm.columns * gemm.m.spec.dtype.itemsize)

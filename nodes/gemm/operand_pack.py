@@ -4,9 +4,11 @@ import ctypes
 import math
 from dataclasses import dataclass
 
+from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Node, Span, present
+from graphconv.nodes.cost import streaming_seconds
 from graphconv.nodes.launch.geometry import dividers
 from graphconv.nodes.launch.guessed_scale import GUESS_CONSTANTS, PROBES, Guesses, ScalesArguments
 from graphconv.nodes.launch.launches import (
@@ -128,6 +130,17 @@ class OperandPack(Node):
     @property
     def bytes_moved(self) -> int:
         return self.source.spec.nbytes + self.packed.spec.nbytes
+
+    def seconds(self, units: int, device: Device) -> float:
+        gathers = channel_vec_size(2, self.grid.channels, self.source.spec) == 1
+        flops = (
+            gathers
+            * self.grid.scopes
+            * self.grid.scope_chunks
+            * CHUNK
+            * device.gpu_costs.streaming.value_gathering_flops
+        )
+        return streaming_seconds(self, units, device) + flops / device.fp32_flops
 
     @property
     def preparation(self) -> tuple[Node, ...]:

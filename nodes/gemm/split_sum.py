@@ -3,9 +3,11 @@
 import ctypes
 from dataclasses import dataclass
 
+from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import MOST_AXES, TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Span, present
+from graphconv.nodes.cost import streaming_seconds
 from graphconv.nodes.launch.launches import Launch, kernel_launch
 from graphconv.nodes.launch.result_writer import WriterArguments, WritingNode
 from graphconv.nodes.pointwise.elementwise import loop_nest
@@ -54,6 +56,12 @@ class SplitSum(WritingNode):
     @property
     def bytes_moved(self) -> int:
         return self.partials.spec.nbytes + self.writer.bytes_moved
+
+    def seconds(self, units: int, device: Device) -> float:
+        costs, result = device.gpu_costs.streaming, self.writer.result.spec
+        transposes = not result.lies_like(self.partials.spec.strides[1:])
+        flops = costs.value_summing_flops + transposes * costs.value_transposing_flops
+        return streaming_seconds(self, units, device) + result.size * flops / device.fp32_flops
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.gemm.reference import split_sum

@@ -123,8 +123,8 @@ def resident_seconds(
     planes = min(planes, grid.arranged(grid.problem.x.shape[2:], 1)[0])  # those of padding are skipped
     on_chip = block_strips / consumers * planes * overlapped(consumers * shared, shared + own)
     again = max(strips * planes * lines * tile.line_bytes - grid.x_bytes, 0) * costs.reread_share
-    cycle = _cycle_seconds(device)
-    return overlapped(on_chip * cycle, (bytes_moved + again) / device.bandwidth) + costs.start_cycles * cycle
+    cycle, start = _cycle_seconds(device), costs.start_cycles + grid.filter_bytes * costs.filter_byte_cycles
+    return overlapped(on_chip * cycle, (bytes_moved + again) / device.bandwidth) + start * cycle
 
 
 def patch_gradient_seconds(grid: GradientGrid, splits: int, device: Device) -> float:

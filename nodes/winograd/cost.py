@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphconv.core.devices import Device
-from graphconv.nodes.cost import streaming_seconds
+from graphconv.core.sizes import round_up
+from graphconv.nodes.cost import overlapped, streaming_seconds
+from graphconv.nodes.launch.launches import WARP
 
 if TYPE_CHECKING:
     from graphconv.nodes.base import Buffer
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.winograd.input_transform import WinogradInput
     from graphconv.nodes.winograd.output_transform import WinogradOutput
     from graphconv.nodes.winograd.row_input import RowInput
+    from graphconv.nodes.winograd.stage import WinogradStage
 
 
 def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
@@ -22,7 +25,8 @@ def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
         extra += _gpu_transposing_seconds(node.tiling.tiles * node.tiling.pieces, node.x, device)
     if node.prologue.changes_values:
         extra += device.gpu_costs.winograd.prologue_passes * node.x.spec.nbytes / device.bandwidth
-    return streaming_seconds(node, units, device) + share * extra
+    threads = 0 if node.transposes else units * node.pieces * round_up(node.columns // node.vec_size, WARP)
+    return _transform_seconds(node, units, threads, device) + share * extra
 
 
 def row_input_seconds(node: RowInput, device: Device) -> float:
@@ -36,7 +40,16 @@ def row_input_seconds(node: RowInput, device: Device) -> float:
 def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:
     share = units / node.extent
     extra = 0.0 if node.y.spec.channels_last else _gpu_transposing_seconds(node.tiling.tiles, node.y, device)
-    return streaming_seconds(node, units, device) + share * extra
+    _, groups, _, columns = node.m.spec.shape
+    threads = units * round_up(groups * columns // node.vec_size, WARP) if node.y.spec.channels_last else 0
+    return _transform_seconds(node, units, threads, device) + share * extra
+
+
+def filter_seconds(node: WinogradStage, units: int, device: Device, chunks: int = 1) -> float:
+    costs = device.gpu_costs.winograd
+    return overlapped(
+        streaming_seconds(node, units, device) * costs.filter_slowness, (chunks - 1) * costs.chunk_seconds
+    )
 
 
 def between_seconds(node: WinogradBetween, device: Device) -> float:
@@ -44,5 +57,17 @@ def between_seconds(node: WinogradBetween, device: Device) -> float:
     return apart - device.gpu_costs.winograd.joining_passes * node.output.y.spec.nbytes / device.bandwidth
 
 
+def _transform_seconds(node: WinogradStage, units: int, threads: int, device: Device) -> float:
+    """A tile takes whole warps, so few channels or positions leave it bound by instructions.
+
+    The threads of a kernel that transposes are not counted.
+    """
+    costs = device.gpu_costs.winograd
+    flops = threads * (costs.thread_flops + node.tiling.positions * costs.position_flops)
+    latency = node.tiling.positions * costs.position_seconds + (threads == 0) * costs.transposing_seconds
+    return overlapped(overlapped(streaming_seconds(node, units, device), flops / device.fp32_flops), latency)
+
+
 def _gpu_transposing_seconds(tiles: int, tensor: Buffer, device: Device) -> float:
-    return device.gpu_costs.winograd.tile_transposing_flops * tiles * tensor.spec.shape[1] / device.fp32_flops
+    channels = round_up(tensor.spec.shape[1], 2 * WARP)
+    return device.gpu_costs.winograd.tile_transposing_flops * tiles * channels / device.fp32_flops

@@ -3,10 +3,12 @@
 import ctypes
 from dataclasses import dataclass
 
+from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launch.launches import WARP, Launch, TensorStrides, channel_vec_size, kernel_launch
+from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.stage import DomainLayout, Pieces, WinogradStage
 
 _VEC_SIZE = 2
@@ -64,6 +66,9 @@ class WinogradFilter(WinogradStage):
     @property
     def bytes_moved(self) -> int:
         return self.w.spec.nbytes + self.u.spec.nbytes
+
+    def seconds(self, units: int, device: Device) -> float:
+        return cost.filter_seconds(self, units, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.winograd.reference import filter_transform

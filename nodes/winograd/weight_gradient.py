@@ -3,9 +3,11 @@
 import ctypes
 from dataclasses import dataclass
 
+from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launch.launches import WARP, Launch, TensorStrides, kernel_launch
+from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.stage import DomainLayout, Pieces, WinogradStage
 
 _BLOCK_WARPS = 4
@@ -60,6 +62,9 @@ class WinogradWeightGradient(WinogradStage):
     @property
     def bytes_moved(self) -> int:
         return self.m.spec.nbytes + self.dw.spec.nbytes
+
+    def seconds(self, units: int, device: Device) -> float:
+        return cost.filter_seconds(self, units, device, self.chunks)
 
     def run_reference(self, memory: Memory, span: Span) -> None:
         from graphconv.nodes.winograd.reference import weight_gradient
