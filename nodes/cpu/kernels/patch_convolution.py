@@ -61,8 +61,7 @@ def convolution(
             )  # fmt: skip
             if terms is Terms.STAGED:
                 _raw_products(work, product, stages)
-                continue
-            if dots:
+            elif dots:
                 _dot_products(job, product._replace(b=filters + phase.first_piece * depth * CACHE_LINE))
             else:
                 multiply(job.multiplier, product)
