@@ -202,8 +202,8 @@ def test_a_fast_candidate_that_errs_or_fails_is_passed_over(script):
 
 def test_a_guess_that_errs_gives_way_whatever_the_budget(script):
     script.error = lambda variant, _: 1e-3 * variant.name.startswith("winograd")
-    with pytest.warns(TuningWarning, match=r"takes implicit_gemm_im2col instead of winograd.*1\.0e-03"):
-        assert plan_of().tune(trials=1).explain()[0].variant == "implicit_gemm_im2col"
+    with pytest.warns(TuningWarning, match=r"takes direct_channels instead of winograd.*1\.0e-03"):
+        assert plan_of().tune(trials=1).explain()[0].variant == "direct_channels"
 
 
 def test_a_device_that_dies_is_an_error_and_nothing_is_stored(script, default_store):
