@@ -15,8 +15,8 @@ Vector = NDArray[np.float64]
 
 # Errors in log time beyond this count linearly, so that a disturbed measurement cannot drag the fit.
 _USUAL_ERROR = 0.1
-# Moving a constant by a factor costs as much as missing one node's time by this power of the factor.
-_PULL = 0.6
+# Moving a constant by a factor costs as much as missing every node's time by this power of the factor.
+_PULL = 0.015
 _MOST_FACTOR = 20.0
 _LONG_SECONDS = 1e-4
 _SHARES = ("idleness", "dot_efficiency", "fp32_speed")  # which cannot pass 1
@@ -45,7 +45,8 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
         values = zip(start.items(), log_factors.tolist(), strict=True)
         return with_constants(device, {name: value * math.exp(log) for (name, value), log in values})
 
-    weights = np.array([weight for sample in samples for weight in _weights(sample)])
+    weights = np.array([each if device.is_gpu else 1.0 for sample in samples for each in _weights(sample)])
+    weights /= np.linalg.norm(weights)
 
     def residuals(log_factors: Vector) -> Vector:
         # SciPy's own robust losses would also weaken the pull towards the current values.
@@ -65,6 +66,6 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
 
 
 def _weights(sample: Sample) -> Vector:
-    """A node counts for less if it is a small part of its candidate, or that is mostly the timer's noise."""
+    """On a GPU, a short node's time is mostly the timer's noise. So is all of a short candidate's."""
     whole = sum(sample.node_seconds)
     return np.sqrt(np.divide(sample.node_seconds, whole) * math.sqrt(min(whole / _LONG_SECONDS, 1)))

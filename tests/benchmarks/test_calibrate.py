@@ -79,7 +79,7 @@ def test_a_fit_recovers_changed_constants(tmp_path, device, factors):
 
 
 def test_regret_is_zero_only_for_constants_that_choose_the_fastest(tmp_path):
-    truth = scaled(GPU, {"hopper_gemm.start_cycles": 100})
+    truth = scaled(GPU, {"hopper_resident.start_cycles": 100})
     write_synthetic(tmp_path / "times", GPU, truth, problems=6)
     contests = contests_of(records.read(tmp_path / "times"))
     assert report.regrets(contests, truth) == pytest.approx(0)
