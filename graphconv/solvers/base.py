@@ -72,6 +72,10 @@ class Variant(ABC):
         """The same name and engine with each other setting that is worth timing, the likeliest first."""
         return iter(())
 
+    def with_settings(self, settings: Mapping[str, int]) -> "Variant | None":
+        """None unless it can run so. They need not be worth timing: a stored choice outlasts a cost model."""
+        return next((each for each in (self, *self.alternatives()) if each.settings == settings), None)
+
     @property
     @abstractmethod
     def error(self) -> float:

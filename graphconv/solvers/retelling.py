@@ -32,6 +32,10 @@ class Retold(Variant):
     def alternatives(self) -> Iterator[Variant]:
         return (replace(self, inner=other) for other in self.inner.alternatives())
 
+    def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
+        inner = self.inner.with_settings(settings)
+        return None if inner is None else replace(self, inner=inner)
+
     @property
     def error(self) -> float:
         return self.inner.error

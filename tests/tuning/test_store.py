@@ -24,6 +24,19 @@ pytestmark = pytest.mark.filterwarnings("error::graphconv.core.errors.TuningWarn
 FIXTURE = ROOT / "tests" / "fixtures" / "tuning_store_v1.json"
 H100 = PRESETS["h100"]
 CHOICE = TunedChoice(VariantId("winograd_2x2_fp32", "cublaslt", (("heuristic", 2),)), None, True, 1.5e-4)
+UNLIKELY_SETTINGS = {
+    "implicit_gemm_fp16_mma": {
+        "block_rows": 128,
+        "block_columns": 16,
+        "warp_rows": 32,
+        "warp_columns": 16,
+        "stages": 3,
+        "splits": 5,
+        "stages_per_promotion": 0,
+    },
+    "implicit_gemm_fp16_wgmma": {"block_columns": 64, "block_rows": 256, "cluster": 2, "line_bytes": 64},
+    "winograd_fused_fp16": {"block_columns": 64, "block_width": 2, "cluster": 1, "line_bytes": 64},
+}
 
 
 def layer(batch=8, dtype="float32", channels_last=True, constant=True, name=None, **geometry):
@@ -64,6 +77,30 @@ def test_version_1_still_gives_its_choices(default_store, monkeypatch):
 
     remember(default_store, tolerance=1e-4)
     assert json.loads(default_store.read_text())["entries"][:-1] == json.loads(FIXTURE.read_text())["entries"]
+
+
+@pytest.mark.parametrize(
+    "name", ["implicit_gemm_fp16_mma", "implicit_gemm_fp16_wgmma", "winograd_fused_fp16"]
+)
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_a_choice_outlasts_the_cost_model_that_ranked_its_settings(default_store, name, is_gradient):
+    graph = gcv.Graph()
+    x = graph.input("x", (8, 128, 28, 28), "float16")
+    w = graph.constant("w", shape=(128, 128, 3, 3), dtype="float16")
+    graph.output("y", (graph.conv_transpose if is_gradient else graph.conv)(x, w, padding=1))
+    plan = gcv.plan(graph, device="h100", algorithm=name)
+    (choice,) = plan._schedule.choices
+    offered = choice.estimate.variant
+    settings = UNLIKELY_SETTINGS[name]
+    assert all(each.settings != settings for each in (offered, *offered.alternatives()))
+
+    def followed(settings):
+        variant = VariantId(name, offered.engine.value, tuple(sorted(settings.items())))
+        store.save(default_store, H100, choice.request.key(plan._options), replace(CHOICE, variant=variant))
+        return winner(graph, algorithm=name).settings
+
+    assert followed(settings) == settings
+    assert followed(settings | {"block_columns": 24}) == offered.settings
 
 
 def test_a_choice_is_for_its_problem_options_and_device(default_store):

@@ -210,12 +210,15 @@ def tuned_option(request: Request) -> Estimate | None:
 
 
 def _carried_option(request: Request) -> Estimate | None:
-    """With the same settings where this shape has them, as they decide which kernel is compiled."""
+    """With the same settings where they suit this shape, as they decide which kernel is compiled."""
     if (wanted := request.precedent) is None:
         return None
     namesakes = (offer.variant for offer in request.offers if (offer.name, offer.engine) == wanted[:2])
-    variant = _find_variant(request.task, wanted) or next(namesakes, None)
-    if variant is None or request.objection_to(variant) is not None:
+    if (offered := next(namesakes, None)) is None:
+        return None
+    likely = itertools.chain([offered], offered.alternatives())
+    variant = next((each for each in likely if VariantId.of(each) == wanted), offered)
+    if request.objection_to(variant) is not None:
         return None
     return estimate(request.task, variant, request.constant_filter, request.budget)
 
@@ -224,9 +227,9 @@ def _carried_option(request: Request) -> Estimate | None:
 def _find_variant(task: Task, wanted: VariantId) -> Variant | None:
     for offer in offers(task.problem, task.device):
         if offer.variant is not None and (offer.name, offer.engine) == (wanted.name, wanted.engine):
-            for variant in itertools.chain([offer.variant], offer.variant.alternatives()):
-                if VariantId.of(variant) == wanted:
-                    return variant
+            variant = offer.variant.with_settings(dict(wanted.settings))
+            if variant is not None:
+                return variant
     return None
 
 

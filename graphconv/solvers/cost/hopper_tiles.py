@@ -67,6 +67,10 @@ class TiledVariant(Variant, Generic[AnyTile]):
         ranks = range(min(len(self.tiles), _WORTH_TIMING))
         return (replace(self, rank=rank) for rank in ranks if rank != self.rank)
 
+    def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
+        ranks = (rank for rank, tile in enumerate(self.tiles) if asdict(tile) == settings)
+        return next((replace(self, rank=rank) for rank in ranks), None)
+
 
 def line_lengths(tap_bytes: int, *, ends_in_zeros: bool, most: int = 2) -> list[int]:
     """A line may reach past a tap's terms only where the tensor ends there, and the copies bring zeros."""
@@ -124,7 +128,7 @@ def rows_tiles(shape: StackShape, y: TensorSpec, device: Device) -> list[RowsTil
 
 @functools.lru_cache(maxsize=256)
 def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
-    """By width: the few that need the fewest blocks, with an eye to the banks, the stores and the patch."""
+    """By width, from those that need the fewest blocks, with an eye to the banks, stores and the patch."""
     columns = upright(problem.y.shape[2:], 1)[2]
     even_cuts = (ceil_div(columns, blocks) for blocks in range(1, 9))
     widths = {1, 2, 4, 8, 16, 32, 64, *(round_up(width, step) for width in even_cuts for step in (1, 2))}
@@ -138,18 +142,19 @@ def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
             1 + 0.15 * grid.conflicted_share + 0.2 * splits_sectors + grid.patch_lines / 4000
         )
 
-    ranked = sorted(filter(None, grids), key=weight)
-    return {grid.width: grid for grid in ranked[:_BLOCK_WIDTHS]}
+    return {grid.width: grid for grid in sorted(filter(None, grids), key=weight)}
 
 
 @functools.lru_cache(maxsize=256)
-def fused_tiles(problem: ConvProblem, device: Device) -> list[FusedTile]:
+def fused_tiles(problem: ConvProblem, device: Device, width: int | None = None) -> list[FusedTile]:
+    """Of that width, or else of the likeliest few."""
     grids, tap_terms = fused_grids(problem), round_up(problem.group_in_channels, CHUNK)
+    widths = [each for each in grids if width in (None, each)][:_BLOCK_WIDTHS]
     is_whole = problem.groups == 1
     lines = line_lengths(2 * (max(tap_terms, 32) if is_whole else tap_terms), ends_in_zeros=is_whole)
     tiles = itertools.starmap(
         FusedTile,
-        itertools.product(_block_columns(problem.group_out_channels), lines, _clusters(device), grids),
+        itertools.product(_block_columns(problem.group_out_channels), lines, _clusters(device), widths),
     )
     y = problem.y
     stored = y.dtype.itemsize if y.channels_last else device.gpu_costs.hopper.narrowest_store_bytes / 3

@@ -61,6 +61,10 @@ class ImplicitGemmVariant(Variant):
         configs = ranked_configs(self.problem, self.device, self.form)[:_WORTH_TIMING]
         return (replace(self, config=config) for config in configs if config != self.config)
 
+    def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
+        configs = _configs(self.problem, self.device, self.form)
+        return next((replace(self, config=config) for config in configs if asdict(config) == settings), None)
+
     @property
     def rounds_operands(self) -> bool:
         return self.problem.sources[0].dtype is DType.FLOAT32

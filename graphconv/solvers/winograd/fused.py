@@ -1,7 +1,7 @@
 """Fused Winograd: F(2, 3) along one axis inside Hopper's GEMM, for layers too narrow to pay for staging."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphconv.core.devices import Device
@@ -44,6 +44,7 @@ class FusedVariant(TiledVariant[FusedTile]):
     problem: ConvProblem
     device: Device
     merged_groups: int
+    stored_width: int | None = None  # of a block, where it is none of the likeliest
 
     @classmethod
     def of(cls, problem: ConvProblem, device: Device) -> "FusedVariant":
@@ -74,7 +75,11 @@ class FusedVariant(TiledVariant[FusedTile]):
 
     @property
     def tiles(self) -> Sequence[FusedTile]:
-        return fused_tiles(self.problem, self.device)
+        return fused_tiles(self.problem, self.device, self.stored_width)
+
+    def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
+        of_that_width = replace(self, stored_width=settings.get("block_width"))
+        return super().with_settings(settings) or TiledVariant.with_settings(of_that_width, settings)
 
     @property
     def error(self) -> float:
