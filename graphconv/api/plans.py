@@ -273,7 +273,8 @@ def load_plan(path: str | os.PathLike[str], *, device: str | None = None, thread
 
             file, what = container.named(path, "load_plan")
             contents = reader.submit(container.read, file, what)
-            reader.submit(lambda: contents.result().is_for_a_gpu and inquiry.reports_from_a_child())
+            if device is None or "cuda" in str(device):
+                reader.submit(lambda: contents.result().is_for_a_gpu and inquiry.reports_from_a_child())
             from graphconv.api.saved_plans import SavedPlan
 
         saved = SavedPlan.of(contents.result(), what)
