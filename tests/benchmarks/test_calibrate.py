@@ -55,7 +55,7 @@ def comments(path):
 @pytest.mark.parametrize(
     ("device", "factors"),
     [
-        (GPU, {"streaming.launch_seconds": 2, "streaming.efficiency": 0.6, "implicit_gemm.copy": 3}),
+        slow(GPU, {"streaming.launch_seconds": 2, "streaming.efficiency": 0.6, "implicit_gemm.copy": 3}),
         slow(CPU, {"threads.wake_seconds": 3, "values.gather_seconds": 0.4, "values.transform_seconds": 6}),
     ],
     ids=["gpu", "cpu"],

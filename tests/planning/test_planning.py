@@ -20,7 +20,7 @@ from graphconv.planning.selection.estimates import offers
 from graphconv.planning.verifier import verify
 from graphconv.solvers.variant_names import known_patterns
 from tests.harness import assert_matches_reference, normal, residual_tower, run_poisoned
-from tests.marks import slow
+from tests.marks import quick, slow
 from tests.nodes.hopper.test_launches import in_each_direction, random_problems
 
 TARGETS = {"cpu": {"device": "cpu", "threads": 3}, "h100": {"device": "h100"}}
@@ -168,7 +168,7 @@ def test_constant_limit(target, seed, tolerance):
         assert gcv.plan(graph, constant_limit=limit, **options).constant_bytes <= limit
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", quick(1, range(4)))
 def test_plans_at_both_smallest_limits_compute_the_same(device, seed):
     graph, inputs = random_graph(seed)
     options = {"device": device, "algorithm": FEW, "threads": 2}

@@ -12,7 +12,7 @@ from graphconv.graph.decomposing import cast
 from graphconv.planning import passes
 from graphconv.verification.measurement import measure_error
 from tests.harness import assert_matches_reference, assert_within, normal, run_poisoned
-from tests.marks import slow
+from tests.marks import quick
 
 SEEDS = range(40)
 # Each convolution may err by 1e-5, and a path has several.
@@ -222,7 +222,7 @@ def assert_fusion_changes_nothing(seed, device):
         assert_within(measure_error(fused[name], expected), TOLERANCE)
 
 
-@pytest.mark.parametrize("seed", [*SEEDS[:20], *map(slow, SEEDS[20:])])
+@pytest.mark.parametrize("seed", quick(10, SEEDS))
 def test_fusion_changes_nothing(seed):
     assert_fusion_changes_nothing(seed, "cpu")
 

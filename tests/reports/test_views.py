@@ -136,7 +136,11 @@ def test_the_dag_has_every_node_in_order_and_marks_those_that_run_once():
 
 def test_a_loop_over_slices_is_marked():
     plan = gcv.plan(
-        samples.one_convolution(), device="h100", algorithm=samples.STAGED, workspace_limit="4MiB"
+        samples.one_convolution(1),
+        device="h100",
+        algorithm="winograd_1x4_fp16_m16",
+        gemm="cublaslt",
+        workspace_limit="4MiB",
     )
     index, step = max(enumerate(plan._schedule.steps), key=lambda pair: pair[1].slices)
     assert f"step {index} loops over {step.slices} slices" in labels(dag_of(plan))

@@ -24,7 +24,7 @@ from graphconv.tuning import store
 from tests.compatibility.graphs import block, every_operation
 from tests.graph.operation_cases import CASES, prepared
 from tests.harness import assert_matches_reference, normal, residual_tower
-from tests.marks import slow
+from tests.marks import quick
 from tests.planning.test_random_graphs import RandomGraph
 from tests.planning.tiling.networks import RandomNetwork
 
@@ -88,7 +88,7 @@ def test_a_field_that_the_format_lacks_is_not_dropped_in_silence():
         describe_graph(changed, container.DataSection())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", quick(3, range(8)))
 def test_random_graphs_keep_their_nodes_and_offsets(seed, reloaded):
     plan = gcv.plan(RandomGraph(seed).g, device="h100" if seed % 2 else "cpu", fuse=seed < 6)
     assert_same_plan(reloaded(plan, device="h100" if seed % 2 else None), plan)
@@ -112,7 +112,7 @@ def test_tuned_choices_come_back_without_the_store(device, reloaded, default_sto
     assert (ours.reason, ours.measured_seconds) == ("as tuned and saved", theirs.measured_seconds)
 
 
-@pytest.mark.parametrize("share", [0.6, slow(0.3), 0.12])
+@pytest.mark.parametrize("share", quick(1, [0.12, 0.3, 0.6]))
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 def test_what_a_workspace_limit_cut_is_cut_alike(share, target, reloaded):
     graph = residual_tower(2, (8, 32, 40, 40))
@@ -122,7 +122,7 @@ def test_what_a_workspace_limit_cut_is_cut_alike(share, target, reloaded):
     assert_same_plan(reloaded(plan, device=target), plan)
 
 
-@pytest.mark.parametrize("target", ["cpu", "h100"])
+@pytest.mark.parametrize("target", quick(1, ["cpu", "h100"]))
 def test_a_plan_in_tiles_keeps_its_tiles(target, reloaded):
     graph = RandomNetwork(3).graph
     plan = gcv.plan(graph, device=target, workspace_limit=gcv.plan(graph, device=target).workspace_bytes // 8)

@@ -5,6 +5,7 @@ import torch
 
 import graphconv.torch as gct
 from graphconv.torch.backend import compile_graph
+from tests.marks import quick
 from tests.torch.cases import strict_and_fresh  # noqa: F401
 from tests.torch.random_models import RandomModel
 
@@ -37,7 +38,7 @@ def assert_as_eager(model, module, call=None):
         assert error <= model.tolerance * max(reference.double().norm(), reference.numel() ** 0.5)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", quick(10, range(24)))
 def test_a_converted_model(seed, device):
     model = RandomModel(seed, device, trains=seed % 3 != 0)
     module = gct.convert(model.module(), cache_weights=seed % 2 == 0)
@@ -45,7 +46,7 @@ def test_a_converted_model(seed, device):
     assert gct.plans()
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", quick(5, range(100, 112)))
 def test_a_compiled_model(seed, device):
     torch.compiler.reset()
     model = RandomModel(seed, device, trains=seed % 6 == 4)

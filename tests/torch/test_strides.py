@@ -11,6 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 import graphconv.torch as gct
 from graphconv.torch.memory_orders import suggests_channels_last
+from tests.marks import quick
 from tests.torch.cases import TOLERANCES, assert_close, in_float64, strict_and_fresh  # noqa: F401
 
 
@@ -90,7 +91,7 @@ def test_a_permuted_image_can_be_viewed_after_its_convolution(device):
         assert_close(through(gct, layer, x).view(-1), expected)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", quick(30, range(80)))
 def test_a_drawn_layer_gives_pytorchs_values_and_strides(seed, device):
     draw = random.Random(seed)
     dtype = draw.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])

@@ -163,6 +163,7 @@ def train_one_rank(rank, converted, plain, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path):
     """The model is smooth, because half batches round differently from whole ones.
 

@@ -14,6 +14,7 @@ from graphconv.planning.passes.sample_runs import crowded_stretches, in_runs
 from graphconv.planning.planner import schedule_operations
 from graphconv.planning.verifier import verify
 from tests.harness import assert_matches_reference, normal, run_poisoned
+from tests.marks import quick
 from tests.planning.test_planning import assert_sound, moved, smallest_untiled, stated_smallest
 from tests.planning.test_random_graphs import TOLERANCE, RandomGraph
 
@@ -166,7 +167,7 @@ def test_runs_of_samples_keep_a_gpu_convolution_whose_operand_cannot_be_sliced()
     assert plan._schedule.seconds < 1.5 * free._schedule.seconds
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", quick(6, range(16)))
 def test_random_graphs_compute_the_same_in_runs(seed):
     case = RandomGraph(seed)
     plan = gcv.plan(case.g, device="cpu")

@@ -16,6 +16,7 @@ from graphconv.runtime.itinerary import touched_only_in_tiles
 from graphconv.torch.backend import compile_graph
 from graphconv.tuning import tiles
 from graphconv.verification.simulation import simulate
+from tests.marks import quick
 from tests.planning.tiling.networks import RandomNetwork, assert_same_everywhere
 
 
@@ -23,7 +24,7 @@ def loops_of(plan):
     return list(dict.fromkeys(filter(None, plan._schedule.program.loops)))
 
 
-@pytest.mark.parametrize("seed", range(2, 12))
+@pytest.mark.parametrize("seed", quick(3, range(2, 12)))
 def test_a_random_network_keeps_its_cap_and_its_result(seed, device):
     network = RandomNetwork(seed)
     whole = gcv.plan(network.graph, device=device)
@@ -127,6 +128,7 @@ def test_statistics_keep_their_digits_on_offset_data():
     assert_same_everywhere(plan.run({"x": data})["y"], (exact - exact.mean()) / exact.std(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_skip_connection_that_does_not_fit_is_computed_again():
     network = RandomNetwork(0)
     g = network.graph = gcv.Graph()

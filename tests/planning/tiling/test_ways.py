@@ -26,7 +26,7 @@ from graphconv.planning.verifier import verify
 from graphconv.runtime.discovery import resolve_device
 from graphconv.verification import reference
 from graphconv.verification.simulation import simulate
-from tests.marks import slow
+from tests.marks import quick
 from tests.planning.tiling.networks import KINDS, LOCAL_KINDS, RandomNetwork, assert_same_everywhere
 
 SMALL = {1: (90, 200), 2: (30, 50), 3: (14, 22)}
@@ -61,7 +61,7 @@ def forced(graph, is_wanted, seed, device=PRESETS["h100"]):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("seed", [1, 2, 3, slow(4), slow(5)])
+@pytest.mark.parametrize("seed", quick(1, range(1, 6)))
 def test_in_simulation(way, seed):
     kinds, is_wanted = WAYS[way]
     network = RandomNetwork(seed, kinds=kinds, sides=SMALL)

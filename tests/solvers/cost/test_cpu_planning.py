@@ -4,6 +4,7 @@ import pytest
 
 import graphconv as gcv
 from graphconv.planning.selection.estimates import estimate_at
+from tests.marks import quick
 
 
 def make_plan(x_shape, filters, dtype="float32", groups=1, **options):
@@ -28,7 +29,7 @@ def test_the_workspace_never_shrinks_as_more_tiles_are_in_flight(x_shape, filter
     assert sizes == sorted(sizes)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize("threads", quick(1, [2, 1, 64]))
 @pytest.mark.parametrize(("x_shape", "filters"), [*LAYERS, ((32, 256, 112, 112), 256)])
 def test_an_fp16_domain_is_never_the_cheaper(x_shape, filters, threads):
     rows = make_plan(x_shape, filters, "float16", tolerance=1.0, threads=threads).explain()
