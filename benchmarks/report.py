@@ -49,6 +49,8 @@ def save_chart(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for name, marker in _MARKERS.items():
         found = [row for key, own in results.items() if key.endswith(f"/{name}") for row in own]
+        if not found:
+            continue
         axes.scatter(
             [row.ratio for row in found],
             [lines[row.layer] for row in found],
