@@ -25,6 +25,7 @@ def pytest_configure(config):
     Path(folder.name, "graphconv").mkdir()
     Path(folder.name, "graphconv", "kernels").symlink_to(kernels)
     os.environ.setdefault("HF_HOME", str(platformdirs.user_cache_path("huggingface")))
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor tries each instruction set, for 15 s
     os.environ["XDG_CACHE_HOME"] = folder.name
     if config.getoption("numprocesses", None):  # a worker's idle threads would spin on the others' cores
         os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")

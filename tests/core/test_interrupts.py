@@ -14,6 +14,7 @@ from tests import ROOT
 # Calls `act` once, in the middle of the first import of the package that the command line names.
 MID_IMPORT = """
 import os, signal, sys, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 import numpy as np
 import graphconv as gcv
 

@@ -20,7 +20,7 @@ from graphconv.planning.selection.estimates import offers
 from graphconv.planning.verifier import verify
 from graphconv.solvers.variant_names import known_patterns
 from tests.harness import assert_matches_reference, normal, residual_tower, run_poisoned
-from tests.marks import quick, slow
+from tests.marks import quick
 from tests.nodes.hopper.test_launches import in_each_direction, random_problems
 
 TARGETS = {"cpu": {"device": "cpu", "threads": 3}, "h100": {"device": "h100"}}
@@ -140,7 +140,7 @@ def test_constant_filters_are_transformed_once_and_their_source_is_not_kept(targ
 
 
 @both_targets
-@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 6))])
+@pytest.mark.parametrize("seed", quick(2, range(6)))
 def test_workspace_limit(target, seed):
     graph, options = random_graph(seed)[0], {"algorithm": FEW, **target}
     free = gcv.plan(graph, **options)
