@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import platformdirs
@@ -39,6 +40,15 @@ def _hide_pycuda(folder):
     (folder / "pycuda" / "__init__.py").touch()
     sys.path.insert(0, str(folder))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """By a checksum, as a fixed step would keep meeting the same value of a parameter."""
+    for item in items:
+        is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
+        if is_sampled and zlib.crc32(item.name.encode()) % 3:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -65,6 +65,7 @@ GEOMETRIES = {
 @both_orders
 @pytest.mark.parametrize("name", ["fp32", "bf16"])
 @pytest.mark.parametrize(("x_shape", "w_shape", "geometry"), GEOMETRIES.values(), ids=GEOMETRIES)
+@pytest.mark.sampled
 def test_geometry(device, x_shape, w_shape, geometry, name, channels_last):
     dtype, tolerance = CLASSES[name]
     x, w = normal(x_shape, dtype, channels_last=channels_last), normal(w_shape, dtype)

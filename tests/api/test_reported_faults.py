@@ -24,6 +24,7 @@ SHAPES = {
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("direction", Direction)
 @pytest.mark.parametrize("fault", SHAPES)
+@pytest.mark.sampled
 def test_awkward_shapes(device, fault, direction, channels_last):
     x, w, geometry = SHAPES[fault]
     error, _ = problem_error(

@@ -36,6 +36,7 @@ def run(build, x, device, channels_last=False, **options):
 
 @ORDERS
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_each_operation_in_every_type(name, channels_last, device):
     dtypes = ["float32", "float16", "bfloat16"]
     # Compiling dominates a GPU's time, so there the cases take the types in turn.

@@ -74,6 +74,7 @@ HEADS = labels, mask, boxes_from_distributions, boxes_in_place, places_of_peaks,
     ("head", "dynamo"),
     [*((head, False) for head in HEADS), (probabilities, True), *(slow(head, True) for head in HEADS)],
 )
+@pytest.mark.sampled
 def test_heads_import_whole(head, dynamo, device, tmp_path):
     inputs = {"x": normal((2, 3, 7, 8))}
     path = models.export(

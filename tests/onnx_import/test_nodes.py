@@ -102,6 +102,7 @@ def test_convolutions(device, kind, at_least, tmp_path):
 
 
 @pytest.mark.parametrize("kind", sorted(converters().keys() - {"Conv", "ConvTranspose", "SequenceAt"}))
+@pytest.mark.sampled
 def test_other_nodes(kind, tmp_path):
     for first_constant in (1, 9) if TAKES_TENSORS.fullmatch(kind) else (1,):
         assert check(kind, "cpu", tmp_path / "case.onnx", first_constant) > 0

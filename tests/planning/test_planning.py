@@ -158,6 +158,7 @@ def test_workspace_limit(target, seed):
 @both_targets
 @pytest.mark.parametrize("tolerance", [1e-5, 1e-2])
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_constant_limit(target, seed, tolerance):
     graph, options = random_graph(seed)[0], {"algorithm": FEW, "tolerance": tolerance, **target}
     free = gcv.plan(graph, **options).constant_bytes
@@ -390,6 +391,7 @@ def test_no_variant_beats_the_rounding_of_its_result():
 
 
 @pytest.mark.parametrize("preset", [*(preset for preset in PRESETS if preset != "t4"), "RTX 4090"])
+@pytest.mark.sampled
 def test_every_preset_plans_and_refuses_to_run(preset):
     plan = gcv.plan(residual_tower(), device=preset)
     assert len(chosen(plan)) == 4

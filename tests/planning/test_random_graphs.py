@@ -246,6 +246,7 @@ def test_the_seeds_give_every_pass_something_to_do():
     assert min(changed.values()) >= 2, changed
 
 
+@pytest.mark.slow
 def test_thousands_of_operations_need_no_recursion():
     graph = gcv.Graph()
     value = x = graph.input("x", (1, 8, 4, 4))

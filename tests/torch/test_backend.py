@@ -134,6 +134,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled
 def test_plans_are_as_large_as_they_can_be_and_match_eager(name):
     function, plans = FUNCTIONS[name]
     model = Around(function)

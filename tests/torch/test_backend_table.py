@@ -75,6 +75,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.sampled
 def test_every_spelling_stays_in_the_plan(name):
     model = between(SPELLINGS[name])
     assert_as_eager(compiled(model), model, torch.randn(2, 8, 6, 6))

@@ -67,6 +67,7 @@ def sweep():
 
 
 @pytest.mark.parametrize(("place", "seed"), list(sweep()))
+@pytest.mark.sampled
 def test_results_and_gradients_match_float64(place, seed):
     name, tensors, arguments = drawn_case(seed, place)
     exact = widened(*tensors)

@@ -50,6 +50,7 @@ def tuned(layer, x, tolerance):
 @pytest.mark.parametrize("name", CLASSES)
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
+@pytest.mark.sampled
 def test_each_entry_keeps_the_tolerance_or_twice_pytorchs_error(kind, name, device):
     (dtype, tolerance), (channels, *size) = CLASSES[name], SIZES[device]
     x, w = (tensor.to(device, dtype) for tensor in hard_data(kind, channels, *size))

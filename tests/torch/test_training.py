@@ -74,6 +74,7 @@ def pytorch_accuracies(device):
 
 
 @pytest.mark.parametrize("dtype", [slow(None), torch.bfloat16, slow(torch.float16)], ids=str)
+@pytest.mark.slow
 def test_training_with_winograd_converges_as_pytorchs_does(dtype, device):
     theirs = pytorch_accuracies(device)
     ours = [

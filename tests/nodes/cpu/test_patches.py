@@ -49,6 +49,7 @@ def general_variants(direction, case):
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", GEOMETRIES)
+@pytest.mark.sampled
 def test_every_variant_matches_the_reference(case, direction):
     variants = general_variants(direction, case)
     assert {name.split("_")[0] for name in variants} == {"implicit", "direct"}
@@ -71,6 +72,7 @@ def test_every_variant_matches_the_reference(case, direction):
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", GEOMETRIES)
+@pytest.mark.sampled
 def test_a_workspace_limit_is_kept_with_smaller_patches(case, direction):
     for index, variant in enumerate(general_variants(direction, case)):
         options = {"channels_last": bool(index % 2), "algorithm": variant, "threads": 3}

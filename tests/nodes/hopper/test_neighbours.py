@@ -75,6 +75,7 @@ NORMED = {
 @each_kernel
 @pytest.mark.parametrize("case", NORMED)
 @pytest.mark.usefixtures("small_samples")
+@pytest.mark.sampled
 def test_moments(gpu, algorithm, case):
     shape, channels, groups = NORMED[case]
     if groups > 1 and algorithm in (KERNELS["resident"], KERNELS["rows"]):
@@ -127,6 +128,7 @@ def test_moments_are_those_of_the_stored_values_however_large_their_mean(gpu, al
 
 
 @pytest.mark.parametrize("kernel", ["implicit", "halo"])
+@pytest.mark.slow
 def test_moments_where_a_block_comes_back_to_its_columns(gpu, kernel, monkeypatch):
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: GemmTile(64, 64, 2, 128)))
     net = Net((1, 32, 100, 120), "float16", channels_last=True)

@@ -213,6 +213,7 @@ def test_a_long_run_shows_its_progress_on_a_terminal(device, capsys, monkeypatch
 
 
 @pytest.mark.parametrize("gain", [1.02, 1.3])
+@pytest.mark.slow
 def test_tuning_takes_tiles_only_if_they_are_faster(gain, monkeypatch, tmp_path):
     graph, inputs = chain(400, channels=16, layers=2)
     plan, measured = gcv.plan(graph, device="cpu", threads=1, tuning_store=False), tiles._gain

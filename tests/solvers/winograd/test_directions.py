@@ -55,6 +55,7 @@ GEOMETRIES = {
 @both_gradients
 @pytest.mark.parametrize("name", ["fp32", "bf16"])
 @pytest.mark.parametrize(("x_shape", "w_shape", "geometry"), GEOMETRIES.values(), ids=GEOMETRIES)
+@pytest.mark.sampled
 def test_geometry(device, x_shape, w_shape, geometry, name, direction, channels_last):
     dtype, tolerance = CLASSES[name]
     options = {"geometry": geometry, "algorithm": "winograd", "constant_weights": channels_last}

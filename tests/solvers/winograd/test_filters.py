@@ -21,6 +21,7 @@ FILTERS = [(5, 5), (7, 7), (1, 3), (3, 1), (1, 5), (5, 1), (1, 7), (7, 1), (11, 
 @every_direction
 @pytest.mark.parametrize(("dtype", "tolerance"), CLASSES.values(), ids=CLASSES)
 @pytest.mark.parametrize("taps", FILTERS, ids=str)
+@pytest.mark.sampled
 def test_each_class_has_a_variant_for_each_filter(device, taps, dtype, tolerance, direction):
     x_shape = (2, 16, *{1: (150,), 2: (13, 14), 3: (5, 6, 7)}[len(taps)])
     options = {"channels_last": True, "geometry": {"padding": "same"}, "tolerance": tolerance}
@@ -49,6 +50,7 @@ CUTS = {
 @pytest.mark.parametrize("channels_last", [True, False], ids=["nhwc", "nchw"])
 @pytest.mark.parametrize("domain", ["fp32", "split", "fp16_m32"])
 @pytest.mark.parametrize(("tile", "suffix", "x_shape", "w_shape", "geometry"), CUTS.values(), ids=CUTS)
+@pytest.mark.sampled
 def test_pieces_err_as_predicted(
     device, tile, suffix, x_shape, w_shape, geometry, domain, channels_last, direction
 ):

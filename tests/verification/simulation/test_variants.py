@@ -31,6 +31,7 @@ def assert_keep_their_errors(layer, variants, in_flight=None):
 
 @directions
 @pytest.mark.parametrize("turn", range(len(FLOATS)), ids=FLOATS)
+@pytest.mark.sampled
 def test_every_staged_variant(direction, turn):
     """The types take the tiles in turn, and each tile comes in every domain and with both layouts of V."""
     layer = Layer("3x3", direction, FLOATS[turn], channels_last=turn != 1)
@@ -41,6 +42,7 @@ def test_every_staged_variant(direction, turn):
 
 @directions
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("3x3", "wide")])
+@pytest.mark.sampled
 def test_every_geometry(name, direction):
     """With every variant that is not staged, and two that are. The two 16-bit types take turns."""
     chance = random.Random(f"{name} {direction}")
