@@ -178,11 +178,9 @@ def _fuse_prologue(flow: Dataflow, node: Node, operand: Buffer) -> Node | None:
     if isinstance(fused, str):
         _note_refusal(flow, producer, node, fused)
         return None
-    _all_take_over(
-        flow,
-        producer,
-        {node: fused} | {each: each.with_prologue(result, source, prologue, flow.device) for each in others},
-    )
+    repairs = {each: each.with_prologue(result, source, prologue, flow.device) for each in others}
+    if not _all_take_over(flow, producer, {node: fused} | repairs):
+        return None
     flow.note_origin(operand, Origin(source, prologue))
     if fused.idle_copy is None:
         return fused

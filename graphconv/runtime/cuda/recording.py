@@ -1,8 +1,8 @@
 """Launches recorded once as a CUDA graph, and replayed on any stream with any arrays."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as api
 
@@ -23,6 +23,12 @@ _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SE
 # The forms that know the kinds of edges have a suffix in cuda-bindings 12, and none from 13 on.
 _capture_info = getattr(api, "cuStreamGetCaptureInfo_v3", api.cuStreamGetCaptureInfo)
 _update_capture = getattr(api, "cuStreamUpdateCaptureDependencies_v2", api.cuStreamUpdateCaptureDependencies)
+
+
+class _Recorded(NamedTuple):
+    launch: object
+    waits: Collection[int]  # for these earlier launches
+    ends: list[Any]  # its last nodes in the graph
 
 
 class _MovableKernel:
@@ -76,14 +82,12 @@ class Recording:
         self._addresses: Sequence[int] = [addresses[buffer] for buffer in movable]
         self._kernels: list[_MovableKernel] = []
         waits = predecessors(work, addresses, gpu.processors if overlaps else 0)
-        ends: list[list[Any]] = []  # the graph's last nodes of each launch
         self._movable, self._recorded_addresses, self._starts_early = (
             movable,
             addresses,
             gpu.starts_kernels_early,
         )
-        self._launches = [(item.launch, own) for item, own in zip(work, waits, strict=True)]
-        self._ends = ends
+        self._launches: list[_Recorded] = []
         # Relaxed, as other libraries may allocate and free, on this thread or another, while we record.
         checked(api.cuStreamBeginCapture(stream, RELAXED_CAPTURE))
         try:
@@ -92,11 +96,10 @@ class Recording:
                     checked(api.cuEventRecordWithFlags(marks[index], stream, _INTO_THE_GRAPH))
                 else:
                     starts_early = gpu.starts_kernels_early and isinstance(item.launch, KernelLaunch)
-                    _follow(
-                        stream, [node for earlier in waits[index] for node in ends[earlier]], starts_early
-                    )
+                    awaited = [node for earlier in waits[index] for node in self._launches[earlier].ends]
+                    _follow(stream, awaited, starts_early)
                 launcher.enqueue(item, addresses)
-                ends.append(_capture_frontier(stream)[1])
+                self._launches.append(_Recorded(item.launch, waits[index], _capture_frontier(stream)[1]))
                 if slots and isinstance(item.launch, KernelLaunch):
                     self._note_moving_pointers(item.launch, addresses, slots, stream)
             if marks:
@@ -118,7 +121,7 @@ class Recording:
 
     def add_to_capture(self, stream: Any, addresses: Sequence[int]) -> None:
         """A stream that its owner is capturing takes no replay, so our launches join their graph."""
-        if self._launches and all(isinstance(launch, KernelLaunch) for launch, _ in self._launches):
+        if self._launches and all(isinstance(each.launch, KernelLaunch) for each in self._launches):
             self._launch_again(stream, addresses)
             return
         # A library's launches are its own, and go along in a copy of our graph.
@@ -134,13 +137,13 @@ class Recording:
         addresses = {**self._recorded_addresses, **dict(zip(self._movable, moved, strict=True))}
         before = _capture_frontier(stream)[1]
         nodes: list[Any] = []
-        for (launch, waits), (recorded,) in zip(self._launches, self._ends, strict=True):
+        for launch, waits, (recorded,) in self._launches:
             assert isinstance(launch, KernelLaunch)
             _follow(stream, [nodes[earlier] for earlier in waits] or before, self._starts_early)
             parameters = checked(api.cuGraphKernelNodeGetParams(recorded))  # which own their `func`
             launch_kernel(parameters.func, launch, bound_arguments(launch, addresses), stream)
             nodes += _capture_frontier(stream)[1]
-        awaited = {earlier for _, waits in self._launches for earlier in waits}
+        awaited = {earlier for each in self._launches for earlier in each.waits}
         _follow(stream, [node for index, node in enumerate(nodes) if index not in awaited], False)
 
     def _note_moving_pointers(
