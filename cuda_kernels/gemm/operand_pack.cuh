@@ -13,9 +13,10 @@ struct Arguments {
   Scales scales;
   TensorStrides strides;
   Divider extents[3];
-  // A scope's chunks are numbered (slow chunk, point, fast chunk): reads and writes both fill their sectors.
-  Divider scope_blocks, fast_chunks, points, group_chunks;
-  unsigned scope_chunks;
+  // A scope's chunks are numbered (slow point, slow chunk, fast point, fast chunk): reads and writes both fill their
+  // sectors, and blocks that run together fill whole lines.
+  Divider scope_blocks, fast_chunks, fast_points, slow_chunks, group_chunks;
+  unsigned points, scope_chunks;
   int channels, groups;
 
   int group_length() const { return group_chunks.divisor * CHUNK * (SPLIT ? 2 : 1); }
@@ -25,11 +26,12 @@ class Chunk {
  public:
   // Past the scope's last chunk, it holds zeros and stores nothing.
   void load(const Arguments& args, unsigned scope, unsigned number) {
-    const int fast_chunk = args.fast_chunks.take(number), point = args.points.take(number);
-    unsigned group = number * args.fast_chunks.divisor + fast_chunk;
+    const int fast_chunk = args.fast_chunks.take(number), fast_point = args.fast_points.take(number);
+    unsigned group = args.slow_chunks.take(number) * args.fast_chunks.divisor + fast_chunk;
+    const unsigned point = number * args.fast_points.divisor + fast_point;
     const int channel = args.group_chunks.take(group) * CHUNK;
-    const bool exists = group < args.groups;
-    const int64 row = int64(scope) * args.points.divisor + point;
+    const bool exists = group < args.groups & point < args.points;
+    const int64 row = int64(scope) * args.points + point;
     target_ = exists ? (row * args.groups + group) * args.group_length() + channel : NOWHERE;
     const Source* source = args.source + scope * args.strides.outer + Point(point, args.extents).offset(args.strides) +
                            (group * args.channels + channel) * args.strides.channel;

@@ -37,10 +37,13 @@ template <int WORKERS> class PatchShare {
     return patch + swizzled(line * LINE_BYTES + chunk() * CHUNK_BYTES);
   }
 
-  // All the workers then see each other's stores, and so do wgmma and the copy engine. Each team has a barrier.
+  // Each team of workers has a barrier.
+  static void meet(int team) { asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(WORKERS) : "memory"); }
+
+  // All the workers then see each other's stores, and so do wgmma and the copy engine.
   static void publish(int team) {
     fence_async_proxy();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(WORKERS) : "memory");
+    meet(team);
   }
 
   // Padding must stay zero, so the prologue takes only the lines for which holds_x(row, column).

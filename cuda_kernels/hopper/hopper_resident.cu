@@ -8,7 +8,7 @@
 // for their rows. After each plane the first of the sums is complete, and the others move down.
 #include "common/borders.cuh"
 #include "hopper/hopper_moments.cuh"
-#include "hopper/hopper_prologue.cuh"
+#include "hopper/hopper_turning.cuh"
 
 // The host may tell an image's rows as planes, to roll down those. The struct mirrors nodes/hopper/resident.py.
 struct Arguments {
@@ -17,7 +17,7 @@ struct Arguments {
   Prologue prologue;
   Divider column_blocks, width_tiles, height_tiles, strips, patch_width;
   int x_size[3], y_size[3], padding[3];
-  int tile_size[2], run_step[2], dilation[2];  // (H, W); a tile is runs of 8 points along the width
+  int tile_size[2], run_step[2], part_step[2], dilation[2];  // (H, W); a tile has parts of 8 runs of 8 points
   int height_taps, patch_lines, strip_planes, front_planes, back_planes, terms, columns;
   unsigned tiles;
 };
@@ -101,16 +101,20 @@ inline void copy_strip(const Arguments& args, const Strip& strip, Patches& patch
       map = &args.back, plane -= args.x_size[0] - args.back_planes;
 #pragma unroll 1
     for (int term = 0; term < args.terms; term += STAGE_TERMS) {
-      const Slot slot = patches.fill(HALVES * args.patch_lines * LINE_BYTES);
+      const Slot slot = patches.fill(TURNS_PATCHES ? LANDED_BYTES : HALVES * args.patch_lines * LINE_BYTES);
+      const int left = strip.left - args.padding[2], top = strip.top - args.padding[1];
+      if constexpr (TURNS_PATCHES)  // the copy must start at an aligned column
+        map->copy(slot.address, slot.landed, left - PATCH_LEAD, term, top, plane, strip.sample);
+      else
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half)
-        map->copy(slot.address + half * PATCH_BYTES, slot.landed, half * args.terms + term,
-                  strip.left - args.padding[2], strip.top - args.padding[1], plane, strip.sample);
+        for (int half = 0; half < HALVES; ++half)
+          map->copy(slot.address + half * PATCH_BYTES, slot.landed, half * args.terms + term, left, top, plane,
+                    strip.sample);
     }
   }
 }
 
-// What a consumer does to a patch before it multiplies it: the prologue, and then the border.
+// What a consumer does to a patch before it multiplies it: turning it, the prologue, and then the border.
 class Preparation {
  public:
   Preparation(const Arguments& args, const Strip& strip, int consumer)
@@ -122,6 +126,7 @@ class Preparation {
   }
 
   void apply(const Arguments& args, unsigned patch, int term) const {
+    if constexpr (TURNS_PATCHES) Turning::turn(patch, consumer_);
     if constexpr (HAS_PROLOGUE) {
       lines_.apply(args.prologue, patch, sample_, term, args.terms - term);
       lines_.publish(consumer_);
@@ -178,6 +183,7 @@ inline void multiply_tap(RollingSums& sums, int64 rows, int tile_step, int64 col
 inline void add_plane(const Arguments& args, const Preparation& preparation, Patches& patches, RollingSums& sums) {
   constexpr int LINE = LINE_BYTES / 16;  // as wgmma counts addresses
   const int width = args.patch_width.divisor, run_lines = args.run_step[0] * width + args.run_step[1];
+  const int part_lines = args.part_step[0] * width + args.part_step[1];
   int64 filters = lines_at(shared_start() + FILTERS);
   // Were there a way round these loops, the assembler would wait for each product.
   int term = 0;
@@ -185,14 +191,14 @@ inline void add_plane(const Arguments& args, const Preparation& preparation, Pat
   do {
     const unsigned patch = patches.take();
     preparation.apply(args, patch, term);
-    int64 rows = lines_at(patch, run_lines);
+    int64 rows = lines_at(patch + PATCH_LEAD * LINE_BYTES, run_lines);
     int h = 0;
 #pragma unroll 1
     do {
       open_products();
 #pragma unroll
       for (int w = 0; w < WIDTH_TAPS; ++w, filters += TAP_BYTES / 16)
-        multiply_tap(sums, rows + w * args.dilation[1] * LINE, 8 * run_lines * LINE, filters);
+        multiply_tap(sums, rows + w * args.dilation[1] * LINE, part_lines * LINE, filters);
       close_products();
       wait_for_products<1>();
       patches.release(term > 0 & h == 0);
@@ -203,13 +209,21 @@ inline void add_plane(const Arguments& args, const Preparation& preparation, Pat
   patches.release();
 }
 
-// This thread's two among 64 points of the tile.
-inline void find_rows(const Arguments& args, const Strip& strip, int plane, int tile, Row (&rows)[2]) {
+// A thread stores its rows in pairs: the two of one part. Where the parts lie SIDE_BY_SIDE a pair has one row of each,
+// so that a warp's store takes 16 neighbouring points.
+struct PairedRow {
+  int part, half;
+
+  constexpr PairedRow(int pair, int index) : part(SIDE_BY_SIDE ? index : pair), half(SIDE_BY_SIDE ? pair : index) {}
+};
+
+inline void find_rows(const Arguments& args, const Strip& strip, int plane, int pair, Row (&rows)[2]) {
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
-    const int row = 64 * tile + own_first_row() + 8 * index;
-    const Point point(strip.sample, plane, strip.top + row / 8 * args.run_step[0],
-                      strip.left + row / 8 * args.run_step[1] + row % 8);
+    const auto [part, half] = PairedRow(pair, index);
+    const int run = own_first_row() / 8 + half;
+    const Point point(strip.sample, plane, strip.top + part * args.part_step[0] + run * args.run_step[0],
+                      strip.left + part * args.part_step[1] + run * args.run_step[1] + own_first_row() % 8);
     if (point.at[1] < args.y_size[1] & point.at[2] < args.y_size[2]) rows[index] = Row(args.destination, point);
   }
 }
@@ -220,15 +234,18 @@ inline void store_plane(const Arguments& args, const Strip& strip, int plane, co
   Stored results[ROW_TILES];
   unsigned samples[2 * ROW_TILES];
 #pragma unroll
-  for (int tile = 0; tile < ROW_TILES; ++tile) {
+  for (int pair = 0; pair < ROW_TILES; ++pair) {
     Row rows[2];
-    find_rows(args, strip, plane, tile, rows);
+    find_rows(args, strip, plane, pair, rows);
     Sums complete;
 #pragma unroll
-    for (int index = 0; index < BLOCK_COLUMNS / 2; ++index) complete[index] = sums[tile][index];
-    results[tile] =
-        store_sums(args.destination, complete, PLANE_TAPS * ROW_TILES - 1 - tile, rows, first_column, columns);
-    samples[2 * tile] = rows[0].sample, samples[2 * tile + 1] = rows[1].sample;
+    for (int index = 0; index < BLOCK_COLUMNS / 2; ++index) {
+      const auto [part, half] = PairedRow(pair, index % 2);
+      complete[sum_index(index % 2, index / 2)] = sums[part][sum_index(half, index / 2)];
+    }
+    results[pair] =
+        store_sums(args.destination, complete, PLANE_TAPS * ROW_TILES - 1 - pair, rows, first_column, columns);
+    samples[2 * pair] = rows[0].sample, samples[2 * pair + 1] = rows[1].sample;
   }
   moments.add(results, samples, first_column, columns);
 }
@@ -236,9 +253,9 @@ inline void store_plane(const Arguments& args, const Strip& strip, int plane, co
 inline void prefetch_plane(const Arguments& args, const Strip& strip, int plane) {
   const int first_column = Assignment(args).first_column;
 #pragma unroll
-  for (int tile = 0; tile < ROW_TILES; ++tile) {
+  for (int pair = 0; pair < ROW_TILES; ++pair) {
     Row rows[2];
-    find_rows(args, strip, plane, tile, rows);
+    find_rows(args, strip, plane, pair, rows);
     prefetch_operands(args.destination, rows, first_column, args.columns - first_column);
   }
 }

@@ -1,7 +1,7 @@
 // A warpgroup's sums, straight from the registers to the result. The struct mirrors nodes/hopper/launch.py.
 #pragma once
 #include "common/epilogue.cuh"
-#include "hopper/hopper_pipeline.cuh"
+#include "hopper/hopper_planes.cuh"
 
 // Dense (warps, samples, blocks, channels).
 struct MomentParts {
@@ -22,6 +22,9 @@ struct Destination {
   TensorStrides strides;
   float factor;
 };
+
+// Whether a thread's neighbouring columns are neighbours in memory too.
+constexpr bool STORES_PACKS = VEC_SIZE > 1 && !EXCHANGES_RESULTS;
 
 // The mark of a point that the result does not have.
 constexpr unsigned NO_SAMPLE = ~0u;
@@ -99,7 +102,7 @@ inline void prefetch_operands(const Destination& destination, const Row (&rows)[
     const int column = first + lane_index() % 4 * LINE_COLUMNS;
 #pragma unroll
     for (const Row& row : rows)
-      if (VEC_SIZE > 1 & row.offset != NOWHERE & column < min(columns, BLOCK_COLUMNS))
+      if (STORES_PACKS & row.offset != NOWHERE & column < min(columns, BLOCK_COLUMNS))
         destination.writer.epilogue.prefetch(row.operand_offsets, first_channel + column);
   }
 }
@@ -117,66 +120,46 @@ inline int batch_beside(int sums) {
   return max(1, min((CONSUMER_REGISTERS - WORKING_REGISTERS - sums) / max(PACK_REGISTERS, 1), LONGEST_BATCH));
 }
 
+// The first results and the second ones.
 template <class Indexed>
-inline Pack<Result, VEC_SIZE> store_pack(const Destination& destination, const Indexed& sums, float gain,
-                                         const PackInputs& input, const Row (&rows)[2], int row, int pack,
-                                         int first_channel, int columns) {
+inline void finish_pack(const Destination& destination, const Indexed& sums, float gain, const PackInputs& input,
+                        int sample_exponent, int row, int pack, Stored (&stored)[2]) {
   float values[VEC_SIZE];
 #pragma unroll
   for (int element = 0; element < VEC_SIZE; ++element)
-    values[element] = unscaled(sums[sum_index(row, pack * VEC_SIZE + element)], rows[row].exponent,
+    values[element] = unscaled(sums[sum_index(row, pack * VEC_SIZE + element)], sample_exponent,
                                input.exponent_bits.words[element], HAS_FACTOR ? gain * destination.factor : gain);
   const auto results = destination.writer.epilogue.apply<Result>(values, input.by_point[row], input.by_channel);
-  const bool exists = pack_column(pack) < columns & rows[row].offset != NOWHERE;
-  const int64 offset = (first_channel + pack_column(pack)) * (VEC_SIZE > 1 ? 1 : destination.strides.channel);
-  if (exists & !PAIRS_POINTS) results.store(destination.writer.result + rows[row].offset + offset);
+  stored[0].packs[row][pack] = results;
   if constexpr (HAS_SECOND) {
 #pragma unroll
     for (int element = 0; element < VEC_SIZE; ++element) values[element] = results[element];
-    const auto seconds = destination.second.apply<Result>(values, {}, input.second);
-    if (exists) seconds.store(destination.second_result + rows[row].offset + offset);
+    stored[1].packs[row][pack] = destination.second.apply<Result>(values, {}, input.second);
   }
-  return results;
 }
 
-// A channels-first result of 16 bits. Where the threads of two neighbouring rows have neighbouring points, one stores
-// both their first rows and the other both their second ones. A warp's store then fills whole sectors.
-class PointPairs {
- public:
-  explicit PointPairs(const Row (&rows)[2]) : offsets_{rows[0].offset, rows[1].offset} {
-    if constexpr (!PAIRS_POINTS) return;
-    const int64 own = is_second() ? offsets_[1] : offsets_[0];
-    const int64 other = __shfl_xor_sync(WHOLE_WARP, is_second() ? offsets_[0] : offsets_[1], 4);
-    pair_ = is_second() ? other : own;
-    stores_pair_ = pair_ % 2 == 0 & pair_ + 1 == (is_second() ? own : other);
-    const bool other_stores = __shfl_xor_sync(WHOLE_WARP, stores_pair_, 4);
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      stores_alone_[row] = offsets_[row] != NOWHERE & !(row == is_second() ? stores_pair_ : other_stores);
-  }
-
-  template <class Word> void store(Result* channel, bool exists, Word first_row, Word second_row) const {
-    const unsigned own = __byte_perm(first_row, second_row, 0x5410), other = __shfl_xor_sync(WHOLE_WARP, own, 4);
-    store_words_if(exists & stores_pair_, channel + pair_, {__byte_perm(own, other, is_second() ? 0x3276 : 0x5410)});
-    store_words_if(exists & stores_alone_[0], channel + offsets_[0], {first_row});
-    store_words_if(exists & stores_alone_[1], channel + offsets_[1], {second_row});
-  }
-
- private:
-  static bool is_second() { return lane_index() & 4; }
-
-  int64 offsets_[2], pair_;
-  bool stores_pair_, stores_alone_[2];
-};
+template <class Results>
+inline void store_planes(Result* first_channel, int64 channel_stride, int columns, const Row (&rows)[2],
+                         const Results& stored) {
+  const auto pair = [&](int row, int eighth) -> PlaneExchange::Pair {
+    const auto* packs = stored.packs[row] + 2 * eighth / VEC_SIZE;
+    if constexpr (VEC_SIZE == 2)
+      return packs[0];
+    else
+      return PlaneExchange::Pair::rounded({packs[0][0], packs[1][0]});
+  };
+  PlaneExchange::store(first_channel, channel_stride, columns, {rows[0].offset, rows[1].offset}, pair);
+}
 
 // `columns` of the block's columns exist, and the first is the result's `first_channel`.
 // The thread holds `later_sets` more sets of sums, which it stores after these.
 template <class Indexed>
 inline Stored store_sums(const Destination& destination, const Indexed& sums, int later_sets, const Row (&rows)[2],
                          int first_channel, int columns, float gain = 1.0f) {
-  Stored stored;
+  Result* const results[] = {destination.writer.result, destination.second_result};
+  const int64 channel_stride = STORES_PACKS ? 1 : destination.strides.channel;
+  Stored stored[2];
   PackInputs inputs[PACKS];
-  const PointPairs pairs(rows);
   int loaded = 0;
 #pragma unroll
   for (int pack = 0; pack < PACKS; ++pack) {
@@ -188,12 +171,18 @@ inline Stored store_sums(const Destination& destination, const Indexed& sums, in
           inputs[next].load(destination, rows, first_channel + pack_column(next));
     }
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      stored.packs[row][pack] =
-          store_pack(destination, sums, gain, inputs[pack], rows, row, pack, first_channel, columns);
-    if constexpr (PAIRS_POINTS)
-      pairs.store(destination.writer.result + (first_channel + pack_column(pack)) * destination.strides.channel,
-                  pack_column(pack) < columns, stored.packs[0][pack].words[0], stored.packs[1][pack].words[0]);
+    for (int row = 0; row < 2; ++row) {
+      finish_pack(destination, sums, gain, inputs[pack], rows[row].exponent, row, pack, stored);
+      const int64 offset = (first_channel + pack_column(pack)) * channel_stride;
+#pragma unroll
+      for (int index = 0; index <= HAS_SECOND; ++index)
+        if (!EXCHANGES_RESULTS & pack_column(pack) < columns & rows[row].offset != NOWHERE)
+          stored[index].packs[row][pack].store(results[index] + rows[row].offset + offset);
+    }
   }
-  return stored;
+  if constexpr (EXCHANGES_RESULTS)
+#pragma unroll
+    for (int index = 0; index <= HAS_SECOND; ++index)
+      store_planes(results[index] + first_channel * channel_stride, channel_stride, columns, rows, stored[index]);
+  return stored[0];
 }

@@ -310,12 +310,16 @@ struct Outputs {
     }
   }
 
-  // A V that is not finite spoils all its columns, so one is enough to look at.
+  // A V that is not finite spoils all its columns, so each quad's first is enough to look at. A run of points that
+  // is stored at once is also redone as one.
   unsigned not_finite(const Sums (&sums)[POSITIONS]) const {
     unsigned mask = 0;
 #pragma unroll
     for (int bit = 0; bit < 4; ++bit)
       mask |= ((bit % 2 ? lower : upper)[bit / 2].offset != NOWHERE & !isfinite(sums[bit % 2][bit / 2 * 2])) << bit;
+    mask = __shfl_sync(WHOLE_WARP, mask, 0, 4);
+#pragma unroll
+    for (int step = 1; step < RUN_POINTS; step *= 2) mask |= __shfl_xor_sync(WHOLE_WARP, mask, 4 * step);
     return mask;
   }
 };
@@ -337,15 +341,15 @@ inline void compute_block(const Arguments& args, unsigned number, int consumer, 
 
   unsigned char& overflows = args.overflows[(int64(number) * CLUSTER + cluster_rank()) * 64 + threadIdx.x / 4];
   const Outputs outputs(args, block, consumer, halved ? overflows : ~0u);
+  const unsigned redone = halved ? 0 : outputs.not_finite(sums);
   if (halved) {
 #pragma unroll
     for (int index = 0; index < BLOCK_COLUMNS; ++index) sums[index % 2][index / 2] *= 2.0f;
   } else if (threadIdx.x % 4 == 0) {
-    overflows = outputs.not_finite(sums);
-    if (outputs.not_finite(sums)) raise_overflow_flag();
+    overflows = redone;
+    if (redone) raise_overflow_flag();
   }
   // Rows that will be written again give their moments then.
-  const unsigned redone = GATHERS_MOMENTS && !halved ? __shfl_sync(WHOLE_WARP, outputs.not_finite(sums), 0, 4) : 0;
   unsigned samples[4];
 #pragma unroll
   for (int bit = 0; bit < 4; ++bit)

@@ -11,19 +11,27 @@
 struct Arguments {
   TensorMap left, right;
   Destination destination;
-  Divider column_blocks, row_blocks, pitch, tile_rows, planes, phases;
+  Divider column_blocks, row_blocks, width, tile_rows, planes, phases;
   float weights[4][2];  // of the near and the far pair in each output, with the scales of what is parked
   int y_size[2];        // (H, W)
   int depth_taps, first_depth_shift, depth_shift, width_shift;  // shifts count rows of V
   int segments, terms, columns, left_bytes;
+  int skipped_rows;  // of V, after each `width` of the GEMM's: its padding, where no consumer's rows would span that
   unsigned rows, tiles;
 };
 static_assert(ROW_TILES == 1 && CLUSTER == 1);
 
 constexpr int position_at(int order) { return order < 4 ? order + 1 : order == 4 ? 0 : 5; }
 
+inline int row_in_v(const Arguments& args, unsigned row) {
+  unsigned image_rows = row;
+  args.width.take(image_rows);
+  return row + image_rows * args.skipped_rows;
+}
+
 inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
   const int low_term = args.depth_taps * STAGE_TAPS * args.terms;
+  const int first_row = row_in_v(args, tile.first_row) + args.first_depth_shift;
 #pragma unroll 1
   for (int order = 0; order < 6; ++order)
 #pragma unroll 1
@@ -34,8 +42,7 @@ inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
           const unsigned target = slot.address + half * HALF_BYTES;
-          args.left.copy(target, slot.landed, half * args.terms + term,
-                         tile.first_row + args.first_depth_shift + d * args.depth_shift,
+          args.left.copy(target, slot.landed, half * args.terms + term, first_row + d * args.depth_shift,
                          position_at(order) * args.segments + tile.gemm);
 #pragma unroll
           for (int w = 0; w < STAGE_TAPS; ++w) {
@@ -58,12 +65,12 @@ inline void multiply_tap(Sums (&sums)[1], unsigned rows, unsigned columns, bool 
 }
 
 // It leaves its last stage held, and its last products in flight.
-inline void sum_position(const Arguments& args, Stages& stages, int consumer, bool adds, bool holds, Sums (&sums)[1]) {
+inline void sum_position(const Arguments& args, Stages& stages, int own_line, bool adds, bool holds, Sums (&sums)[1]) {
   // Were there a way round this loop, the assembler would wait for each product.
   int left = args.depth_taps * args.terms;
 #pragma unroll 1
   do {
-    const unsigned stage = stages.take(), rows = stage + 64 * consumer * LINE_BYTES;
+    const unsigned stage = stages.take(), rows = stage + own_line * LINE_BYTES;
 #pragma unroll
     for (int w = 0; w < STAGE_TAPS; ++w) {
       open_products();
@@ -75,10 +82,10 @@ inline void sum_position(const Arguments& args, Stages& stages, int consumer, bo
   } while ((left -= STAGE_TERMS) > 0);
 }
 
-inline void sum_pair(const Arguments& args, Stages& stages, int consumer, bool adds, Sums (&first)[1],
+inline void sum_pair(const Arguments& args, Stages& stages, int own_line, bool adds, Sums (&first)[1],
                      Sums (&second)[1]) {
-  sum_position(args, stages, consumer, adds, false, first);
-  sum_position(args, stages, consumer, adds, true, second);
+  sum_position(args, stages, own_line, adds, false, first);
+  sum_position(args, stages, own_line, adds, true, second);
   wait_for_sums(first);
   wait_for_sums(second);
   stages.release();
@@ -140,7 +147,7 @@ struct TilePlace {
   TilePlace(const Arguments& args, const Tile& tile, int row) {
     unsigned rest = tile.first_row + row;
     exists = rest < args.rows;
-    top.at[2] = args.pitch.take(rest);
+    top.at[2] = args.width.take(rest);
     unsigned round = args.tile_rows.take(rest);
     const int phase = args.phases.take(round);
     top.at[1] = 4 * round * args.phases.divisor + phase;
@@ -177,11 +184,12 @@ inline void store_outputs(const Arguments& args, const Tile& tile, int consumer,
 }
 
 inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages& stages, WarpMoments& moments) {
+  const int own_line = row_in_v(args, tile.first_row + 64 * consumer) - row_in_v(args, tile.first_row);
   Sums first[1] = {}, second[1] = {};
   Parked parked[2];
-  sum_pair(args, stages, consumer, false, first, second);
+  sum_pair(args, stages, own_line, false, first, second);
   park_near_pair(first[0], second[0], parked);
-  sum_pair(args, stages, consumer, false, first, second);
+  sum_pair(args, stages, own_line, false, first, second);
   join_far_pair(args, first[0], second[0], parked);
   if constexpr (Epilogue::POINT_OPERANDS > 0)
 #pragma unroll 1
@@ -190,7 +198,7 @@ inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages&
       find_outputs(args, tile, consumer, output, rows);
       prefetch_operands(args.destination, rows, tile.first_column, args.columns - tile.first_column);
     }
-  sum_pair(args, stages, consumer, true, first, second);
+  sum_pair(args, stages, own_line, true, first, second);
 
   store_outputs<0, 3>(args, tile, consumer, first[0], second[0], SPLIT ? 2 : 1, 1.0f, moments);
   store_outputs<1, 2>(args, tile, consumer, parked[0], parked[1], 0, 1 << MIDDLE_BITS, moments);

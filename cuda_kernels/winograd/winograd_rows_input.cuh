@@ -14,8 +14,8 @@ namespace input {
 struct Arguments {
   input::Arguments input;
   Scales scales;
-  // A sample's runs are numbered (plane, run, slow column, slow chunk, fast column, fast chunk).
-  Divider scope_blocks, fast_chunks, fast_columns, slow_chunks, slow_columns, plane_runs, phases;
+  // A sample's runs are numbered (slow place, slow chunk, fast place, fast chunk), and places (plane, run, column).
+  Divider scope_blocks, fast_chunks, fast_places, slow_chunks, columns, plane_runs, phases;
   unsigned sample_runs, block_runs;
 };
 
@@ -48,64 +48,106 @@ inline void prepare(const input::Arguments& args, unsigned sample, int channel, 
       input::apply_prologue(args.prologue, sample, channel, chunks, [&](int index) { return present >> index & 1; });
 }
 
-class Run {
- public:
-  void load(const Arguments& args, unsigned sample, unsigned number) {
+// Where a run lies, in x and in V.
+struct RunPlace {
+  Point top;
+  int channel, first_tile, row;
+  unsigned present = 0;  // a bit for each of its rows that is not padding
+
+  RunPlace() = default;
+
+  RunPlace(const Arguments& args, unsigned sample, unsigned number) {
     const input::TileGrid& grid = args.input.grid;
-    const int fast_chunk = args.fast_chunks.take(number), fast_column = args.fast_columns.take(number);
-    channel_ = (args.slow_chunks.take(number) * args.fast_chunks.divisor + fast_chunk) * VEC_SIZE;
-    const int column = args.slow_columns.take(number) * args.fast_columns.divisor + fast_column;
+    const int fast_chunk = args.fast_chunks.take(number), fast_place = args.fast_places.take(number);
+    channel = (args.slow_chunks.take(number) * args.fast_chunks.divisor + fast_chunk) * VEC_SIZE;
+    number = number * args.fast_places.divisor + fast_place;
+    const int column = args.columns.take(number);
     unsigned round = args.plane_runs.take(number);
     // With a dilation, the tiles of as many phases alternate.
     const int step = args.phases.divisor, phase = args.phases.take(round);
-    const bool exists = number < grid.tiles[0] & column < grid.tiles[2];
-    first_tile_ = exists ? round * RUN_TILES * step + phase : grid.tiles[1];
-    row_ = ((sample * grid.tiles[0] + number) * grid.tiles[1] + first_tile_) * grid.tiles[2] + column;
-
-    Point point(sample, number, round * RUN_TILES * TILE_STEP * step + phase - grid.shift[1], column - grid.shift[2]);
-    present_ = 0;
+    const bool exists = number < grid.tiles[0];
+    first_tile = exists ? round * RUN_TILES * step + phase : grid.tiles[1];
+    row = ((sample * grid.tiles[0] + number) * grid.tiles[1] + first_tile) * grid.tiles[2] + column;
+    top = Point(sample, number, round * RUN_TILES * TILE_STEP * step + phase - grid.shift[1], column - grid.shift[2]);
 #pragma unroll
-    for (int index = 0; index < RUN_ROWS; ++index, point.at[1] += step) {
-      const bool inside = exists & unsigned(point.at[1]) < grid.size[1] & unsigned(point.at[2]) < grid.size[2];
-      rows_[index] = load_chunk(args.input, point, channel_, inside);
-      present_ |= inside << index;
-    }
+    for (int index = 0; index < RUN_ROWS; ++index)
+      present |= (exists & unsigned(top.at[1] + index * step) < grid.size[1] & unsigned(top.at[2]) < grid.size[2])
+                 << index;
+  }
+};
+
+// Of a channels-first x each warp loads one chunk at 32 places, as narrower loads cannot keep memory busy. The threads
+// then exchange runs, so that four neighbours store four neighbouring chunks.
+class Exchange {
+ public:
+  static unsigned loaded_run() { return threadIdx.x % WARP * WARPS + threadIdx.x / WARP; }
+
+  static void hand_over(Chunk (&rows)[RUN_ROWS]) {
+    __shared__ Chunk runs[RUN_ROWS][THREAD_LIMIT];
+    __syncthreads();  // the last round's have been read
+#pragma unroll
+    for (int index = 0; index < RUN_ROWS; ++index) runs[index][slot(loaded_run())] = rows[index];
+    __syncthreads();
+#pragma unroll
+    for (int index = 0; index < RUN_ROWS; ++index) rows[index] = runs[index][slot(threadIdx.x)];
+  }
+
+ private:
+  static constexpr int WARPS = THREAD_LIMIT / WARP;
+  static_assert(WARPS == 4);
+
+  // Eight neighbouring threads reach all the banks, either way.
+  static unsigned slot(unsigned run) { return run ^ run / 8 % 4; }
+};
+
+class Run {
+ public:
+  // The block's runs start at `first`.
+  void load(const Arguments& args, unsigned sample, unsigned first) {
+    place_ = RunPlace(args, sample, first + threadIdx.x);
+    RunPlace loaded = EXCHANGES_RUNS ? RunPlace(args, sample, first + Exchange::loaded_run()) : place_;
+#pragma unroll
+    for (int index = 0; index < RUN_ROWS; ++index, loaded.top.at[1] += args.phases.divisor)
+      rows_[index] = load_chunk(args.input, loaded.top, loaded.channel, loaded.present >> index & 1);
   }
 
   // Returns the finite peak.
   float store(const Arguments& args, unsigned sample, int exponent) {
     const input::TileGrid& grid = args.input.grid;
-    prepare(args.input, sample, channel_, present_, rows_);
+    if constexpr (EXCHANGES_RUNS) Exchange::hand_over(rows_);
+    prepare(args.input, sample, place_.channel, place_.present, rows_);
 #pragma unroll
     for (int tile = 0; tile < RUN_TILES; ++tile) {
       const int later = tile * args.phases.divisor;
-      if (first_tile_ + later >= grid.tiles[1]) break;
+      if (place_.first_tile + later >= grid.tiles[1]) break;
       input::InputTile window;
 #pragma unroll
       for (int index = 0; index < TILE_ROWS; ++index) window[index] = rows_[tile * TILE_STEP + index];
       float values[VEC_SIZE][TILE_ROWS];
       input::transform_vector(window, power_of_two(exponent), values);
       const input::DomainLayout& layout = args.input.layout;
-      input::store_operand<LOW_PART>(args.input.v + layout.offset(row_ + later * grid.tiles[2], channel_), layout,
-                                     values);
+      input::store_operand<LOW_PART>(args.input.v + layout.offset(place_.row + later * grid.tiles[2], place_.channel),
+                                     layout, values);
     }
     return finite_peak(rows_);
   }
 
  private:
   Chunk rows_[RUN_ROWS];
-  int channel_, first_tile_, row_;
-  unsigned present_;
+  RunPlace place_;
 };
 
 // Blocks run from the end to the start. The end of x is likeliest to be in L2, and the start of V is read first.
+// Of a channels-first x they take rounds in turn, so that those which run together read long pieces of each row.
 class Share {
  public:
   unsigned scope = gridDim.x - 1 - blockIdx.x;
   const unsigned block;
 
   explicit Share(const Arguments& args)
-      : block(args.scope_blocks.take(scope)), args_(args), first_(block * args.block_runs) {}
+      : block(args.scope_blocks.take(scope)),
+        args_(args),
+        first_(block * (EXCHANGES_RUNS ? THREAD_LIMIT : args.block_runs)) {}
 
   float probe(unsigned place) const {
     const input::Arguments& input = args_.input;
@@ -119,14 +161,14 @@ class Share {
     return finite_peak(probed);
   }
 
-  void load_round() { run_.load(args_, scope, first_ + threadIdx.x); }
+  void load_round() { run_.load(args_, scope, first_); }
 
   float finish(int exponent) {
-    const unsigned end = min((block + 1) * args_.block_runs, args_.sample_runs);
+    const unsigned end = EXCHANGES_RUNS ? args_.sample_runs : min((block + 1) * args_.block_runs, args_.sample_runs);
     float peak = 0.0f;
     while (true) {
       peak = fmaxf(peak, run_.store(args_, scope, exponent));
-      if ((first_ += THREAD_LIMIT) >= end) return peak;
+      if ((first_ += THREAD_LIMIT * (EXCHANGES_RUNS ? args_.scope_blocks.divisor : 1)) >= end) return peak;
       load_round();
     }
   }

@@ -61,6 +61,8 @@ class DirectCosts(NamedTuple):
 class HopperCosts(NamedTuple):
     store_cycles_per_byte: float
     narrowest_store_bytes: float
+    planar_store_factor: float
+    split_store_factor: float
     moments_bytes: float
     operand_bytes: float
     row_join_cycles: float
@@ -95,6 +97,7 @@ class ResidentCosts(NamedTuple):
     store_cycles_per_byte: float
     plane_cycles: float
     stage_cycles: float
+    turning_cycles: float
     reread_share: float
     filter_byte_cycles: float
     start_cycles: float

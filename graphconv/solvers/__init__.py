@@ -8,20 +8,21 @@ from graphconv.solvers.implicit_gemm.gpu import GpuImplicitGemm
 from graphconv.solvers.packed_taps import PackedTaps
 from graphconv.solvers.per_device import PerDevice
 from graphconv.solvers.subpixel import Subpixel
+from graphconv.solvers.turned import OrTurned
 from graphconv.solvers.winograd.fused import FusedWinogradSolver
 from graphconv.solvers.winograd.rows import RowsWinogradSolver
 from graphconv.solvers.winograd.staged import StagedWinograd
 
 _FOR_ANY_STRIDE = (
-    PerDevice("implicit_gemm", CpuImplicitGemm(), GpuImplicitGemm()),
+    PerDevice("implicit_gemm", CpuImplicitGemm(), OrTurned(GpuImplicitGemm())),
     PerDevice("direct", CpuDirect(), GpuDirect()),
 )
 
 # The planner remembers what these offer for each problem, so enter a solver before the first plan.
 SOLVERS: list[Solver] = [
     StagedWinograd(),
-    FusedWinogradSolver(),
-    RowsWinogradSolver(),
+    OrTurned(FusedWinogradSolver()),
+    OrTurned(RowsWinogradSolver()),
     *_FOR_ANY_STRIDE,
     Subpixel(_FOR_ANY_STRIDE),
     PackedTaps(),

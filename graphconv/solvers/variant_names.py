@@ -3,12 +3,13 @@
 import difflib
 import functools
 import itertools
+import re
 from collections.abc import Iterable
 
 from graphconv.core.errors import InvalidValueError
 from graphconv.numerics.winograd.candidates import TILE_SIZES
 from graphconv.numerics.winograd.domains import Domain
-from graphconv.solvers import SOLVERS
+from graphconv.solvers import SOLVERS, turned
 from graphconv.solvers.base import Solver
 
 _SIDES = [str(size) for size in (1, *TILE_SIZES)]
@@ -33,6 +34,7 @@ _FAMILIES = (
     (["subpixel_implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["wgmma"]),
     (["subpixel_direct"], ["fp32", "channels", "groups", "rows"]),
 )
+_MAY_BE_TURNED = re.compile(r"winograd_(fused|rows)_.*(16|split)|.*implicit_gemm_.*(mma|halo|resident)")
 
 
 def known_patterns() -> frozenset[str]:
@@ -43,7 +45,8 @@ def known_patterns() -> frozenset[str]:
 @functools.cache
 def _patterns_of(solvers: tuple[Solver, ...]) -> frozenset[str]:
     families = (*_FAMILIES, *(([solver.name], ["", *solver.suffixes]) for solver in solvers))
-    names = ("_".join(filter(None, parts)) for family in families for parts in itertools.product(*family))
+    names = ["_".join(filter(None, parts)) for family in families for parts in itertools.product(*family)]
+    names += [f"{name}_{turned.SUFFIX}" for name in names if _MAY_BE_TURNED.fullmatch(name)]
     return frozenset(part for name in names for part in itertools.accumulate(name.split("_"), "{}_{}".format))
 
 

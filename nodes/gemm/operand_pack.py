@@ -28,6 +28,8 @@ CHUNKS_PER_THREAD = 2
 # For each multiprocessor. Few, as each block of the pack probes, and each of the repair reads all peaks.
 _PACK_BLOCKS = 16
 _REPAIR_BLOCKS = 2
+# Of a large channels-first source, all the channels of so many points are packed together.
+FAST_POINTS = 128
 
 
 class _Arguments(ctypes.Structure):
@@ -39,8 +41,10 @@ class _Arguments(ctypes.Structure):
         ("extents", Divider * 3),
         ("scope_blocks", Divider),
         ("fast_chunks", Divider),
-        ("points", Divider),
+        ("fast_points", Divider),
+        ("slow_chunks", Divider),
         ("group_chunks", Divider),
+        ("points", ctypes.c_uint32),
         ("scope_chunks", ctypes.c_uint32),
         ("channels", ctypes.c_int32),
         ("groups", ctypes.c_int32),
@@ -77,8 +81,16 @@ class PackGrid:
         return self.point_chunks if self.source.channels_last else min(self.point_chunks, 2)
 
     @property
+    def slow_chunks(self) -> int:
+        return ceil_div(self.point_chunks, self.fast_chunks)
+
+    @property
+    def fast_points(self) -> int:
+        return FAST_POINTS if self.slow_chunks > 1 and self.points >= 8 * FAST_POINTS else self.points
+
+    @property
     def scope_chunks(self) -> int:
-        return self.points * round_up(self.point_chunks, self.fast_chunks)
+        return round_up(self.points, self.fast_points) * self.slow_chunks * self.fast_chunks
 
     @property
     def threads(self) -> int:
@@ -175,7 +187,9 @@ class OperandPack(Node):
             extents=dividers(source.shape[2:]),
             scope_blocks=Divider.of(scope_blocks),
             fast_chunks=Divider.of(grid.fast_chunks),
-            points=Divider.of(grid.points),
+            fast_points=Divider.of(grid.fast_points),
+            slow_chunks=Divider.of(grid.slow_chunks),
+            points=grid.points,
             group_chunks=Divider.of(grid.point_chunks // grid.groups),
             scope_chunks=grid.scope_chunks,
             channels=grid.channels,

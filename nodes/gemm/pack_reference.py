@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphconv.core.sizes import ceil_div, round_up
+from graphconv.core.sizes import round_up
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.operand_pack import CHUNK, CHUNKS_PER_THREAD
 from graphconv.nodes.launch.guessed_scale import HEADROOM_BITS, probed
@@ -65,11 +65,12 @@ def _store_packed(node: OperandPack, memory: Memory, values: Float64, scopes: An
 
 
 def _chunk_peaks(grid: PackGrid, values: Float64) -> Float64:
-    """(scopes, chunks), where the kernel numbers chunks as (slow chunk, point, fast chunk)."""
-    points, slow_chunks = values.shape[:2], ceil_div(grid.point_chunks, grid.fast_chunks)
-    peaks = finite_peak(values.reshape(*points, grid.point_chunks, CHUNK), 3)
-    peaks = zero_padded(peaks, (*points, slow_chunks * grid.fast_chunks))
-    return peaks.reshape(*points, slow_chunks, -1).swapaxes(1, 2).reshape(grid.scopes, -1)
+    """(scopes, chunks), in the order in which the kernel numbers those."""
+    peaks = finite_peak(values.reshape(*values.shape[:2], grid.point_chunks, CHUNK), 3)
+    points = round_up(grid.points, grid.fast_points)
+    peaks = zero_padded(peaks, (grid.scopes, points, grid.slow_chunks * grid.fast_chunks))
+    peaks = peaks.reshape(grid.scopes, -1, grid.fast_points, grid.slow_chunks, grid.fast_chunks)
+    return peaks.swapaxes(2, 3).reshape(grid.scopes, -1)
 
 
 def tap_pack(node: TapPack, memory: Memory) -> None:

@@ -15,18 +15,25 @@ SWIZZLE_PERIOD = 1 << 10
 LINE_BYTES = (128, 64, 32)
 MOST_STAGE_TERMS = 64
 BLOCK_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
+# The rows of a product that wgmma finds side by side.
+RUN_POINTS = 8
+
+# For each consumer, where they exchange their results: see cuda_kernels/hopper/hopper_planes.cuh.
+EXCHANGE_BYTES = 4608
 
 # Barriers, and the fused kernel's zeros.
 _SPARE_BYTES = 2 << 10
 # By the consumer warpgroups of a block, which share its registers.
 _MOST_SUMS_PER_THREAD = {2: 192, 3: 96, 4: 48}
+# The same, with what else a thread holds while it is not storing them.
+_MOST_VALUES_PER_THREAD = {2: 200, 3: 128, 4: 80}
 # With more, the fused kernel's operands no longer fit in the registers beside its sums.
 _MOST_FUSED_COLUMNS = 160
 # One is being multiplied, one is not yet released, and one at least must be on its way.
 _FEWEST_STAGES = 3
 _MOST_STAGES = 12
 # So many of the shortest lines make one period of the swizzle.
-_HALO_MULTIPLE = 32
+HALO_MULTIPLE = 32
 
 
 def not_hopper(device: Device) -> str | None:
@@ -44,7 +51,7 @@ class StageForm(NamedTuple):
     @property
     def halo_rows(self) -> int:
         """The room for those."""
-        return round_up(self.halo, _HALO_MULTIPLE)
+        return round_up(self.halo, HALO_MULTIPLE)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,10 @@ class Tile:
     def blocks(self, tiles: int, processors: int) -> int:
         """For that many tiles of whole clusters."""
         return min(tiles, processors // self.cluster) * self.cluster
+
+    @property
+    def exchange_bytes(self) -> int:
+        return round_up(self.consumers * EXCHANGE_BYTES, SWIZZLE_PERIOD)
 
     def _stages(self, stage_bytes: int, other_bytes: int = 0) -> int:
         return min((SHARED_BYTES - _SPARE_BYTES - other_bytes) // stage_bytes, _MOST_STAGES)
@@ -83,9 +94,10 @@ class GemmTile(Tile):
         """Each takes 64 rows, or twice that."""
         return 3 if self.block_rows == 192 else 2
 
-    def stages(self, form: StageForm) -> int:
+    def stages(self, form: StageForm, exchange_bytes: int = 0) -> int:
+        """An exchange may leave two, which is slow but enough."""
         lines = self.block_rows + form.halo_rows + form.taps * self.block_columns
-        return self._stages(form.halves * lines * self.line_bytes)
+        return self._stages(form.halves * lines * self.line_bytes, exchange_bytes)
 
     def is_valid(self, form: StageForm) -> bool:
         return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)
@@ -143,22 +155,21 @@ class FusedTile(Tile):
     def stage_bytes(self) -> int:
         return 4 // self.passes * self.block_columns * self.line_bytes
 
-    @property
-    def stages(self) -> int:
-        return self._stages(self.stage_bytes, self.patches * self.patch_bytes)
+    def stages(self, exchange_bytes: int = 0) -> int:
+        return self._stages(self.stage_bytes, self.patches * self.patch_bytes + exchange_bytes)
 
     @property
     def is_valid(self) -> bool:
         # The kernel alternates between two sets of operands, 16 terms at a time.
         fits = self.block_columns <= _MOST_FUSED_COLUMNS and self.line_bytes >= 64
-        return fits and self._is_valid(self.stages, 2 * self.TILES * self.block_columns)
+        return fits and self._is_valid(self.stages(), 2 * self.TILES * self.block_columns)
 
 
 @dataclass(frozen=True)
 class ResidentTile(Tile):
     """For cuda_kernels/hopper/hopper_resident.cu. Each consumer has a tile to itself."""
 
-    block_height: int  # 1 for a piece of a row; else the tile is 8 points wide
+    block_height: int  # 1 for a piece of a row; else each 64 rows are a part of 8 × 8 points
     block_rows: int
     warpgroups: int
 
@@ -174,8 +185,25 @@ class ResidentTile(Tile):
     def row_tiles(self) -> int:
         return self.block_rows // 64
 
-    def holds_sums(self, product_columns: int) -> bool:
-        return self.block_rows * product_columns <= _MOST_SUMS_PER_THREAD[self.consumers] * WARPGROUP
+    @property
+    def run_step(self) -> tuple[int, int]:
+        """From one 8 of its rows to the next, along the height and the width."""
+        return (0, RUN_POINTS) if self.block_height == 1 else (1, 0)
+
+    @property
+    def is_side_by_side(self) -> bool:
+        return self.size == (RUN_POINTS, 2 * RUN_POINTS)
+
+    @property
+    def part_step(self) -> tuple[int, int]:
+        """From one 64 of its rows to the next."""
+        down, along = self.run_step
+        return (0, RUN_POINTS) if self.is_side_by_side else (8 * down, 8 * along)
+
+    def holds_sums(self, product_columns: int, other_registers: int = 0) -> bool:
+        sums = self.block_rows * product_columns // WARPGROUP
+        most = _MOST_SUMS_PER_THREAD[self.consumers]
+        return sums <= most and sums + other_registers <= _MOST_VALUES_PER_THREAD[self.consumers]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from graphconv.nodes.fusion import (
 from graphconv.nodes.gemm.implicit_gemm import ImplicitGemmNode
 from graphconv.nodes.hopper.config import WARPGROUP, Tile
 from graphconv.nodes.hopper.launch import Destination
+from graphconv.nodes.hopper.sectors import Runs, is_planar
 from graphconv.nodes.launch.launches import WARP
 
 # A part's three floats are cleared, written and read. With fewer points, reading the result again is cheaper.
@@ -39,6 +40,10 @@ class HopperConvolution(ImplicitGemmNode):
     def blocks(self) -> int: ...
 
     @property
+    @abstractmethod
+    def runs(self) -> Runs: ...
+
+    @property
     def destination(self) -> Destination:
         return Destination(
             self.writer,
@@ -47,6 +52,7 @@ class HopperConvolution(ImplicitGemmNode):
             self.right.exponents,
             second=self.second,
             moments=self.moments,
+            runs=self.runs if is_planar(self.problem.result) else None,
         )
 
     @property

@@ -9,10 +9,12 @@ from graphconv.core.costs import HopperCosts, HopperKernelCosts
 from graphconv.core.devices import Device
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
+from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
+from graphconv.nodes.hopper.sectors import SECTOR_BYTES, Runs, is_planar
 from graphconv.nodes.launch.cuda_printer import instruction_count
 
 if TYPE_CHECKING:
@@ -24,9 +26,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.resident_grid import ResidentGrid
 
 _PRODUCTS_PER_CYCLE = 2048
-_SECTOR_BYTES = _STEP_BYTES = 32
-# A narrower tile of a channels-first result of 16 bits fills no sector.
-SECTOR_POINTS = _SECTOR_BYTES // 2
+_STEP_BYTES = 32
 
 
 def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device) -> float:
@@ -36,13 +36,8 @@ def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device)
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_gemm
     sums = tile.block_rows * tile.block_columns
-    # With few columns, reading the rows from shared memory takes longer than multiplying them.
-    columns = (
-        max(tile.block_columns, costs.halo_row_columns + tile.block_columns / 2)
-        if shape.halo
-        else tile.block_columns
-    )
-    products = tile.block_rows * columns * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+    columns = _columns_with_rows(tile.block_columns, costs) if shape.halo else tile.block_columns
+    products = _stage_products(shape, tile, columns)
     rows = (tile.block_rows + shape.halo) / shape.stage_taps
     lines = shape.halves * (rows + tile.block_columns / tile.cluster)
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
@@ -60,8 +55,7 @@ def rows_seconds(
 ) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_rows
     sums = tile.block_rows * tile.block_columns
-    columns = max(tile.block_columns, costs.halo_row_columns + tile.block_columns / 2)
-    products = tile.block_rows * columns * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+    products = _stage_products(shape, tile, _columns_with_rows(tile.block_columns, costs))
     if tile.is_crowded(shape.halves):
         result_bytes += (result_bytes - itemsize) * costs.crowded_store_share
     finish = 4 * sums * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
@@ -87,8 +81,6 @@ def fused_seconds(
         * (4 if tile.passes == 1 else 3)
         * (costs.fused_load_cycles + grid.conflicted_share * costs.fused_conflict_cycles)
     )
-    if not problem.y.channels_last and grid.width < SECTOR_POINTS:
-        result_bytes *= 2
     store = TILE_OUTPUTS * tile.TILES * tile.block_columns * result_bytes * costs.store_cycles_per_byte
     lines = tile.stage_bytes / tile.line_bytes / tile.cluster + grid.patch_lines / width
     copies = (
@@ -110,8 +102,9 @@ def resident_seconds(
     steps = grid.plane_stages * tile.line_bytes // _STEP_BYTES
     products = math.prod(grid.taps[1:]) * steps * tile.row_tiles * (2 * grid.halves - 1)
     columns = max(grid.product_columns, costs.row_columns + grid.product_columns / 2)
-    lines = math.prod(grid.patch) * grid.plane_stages * grid.halves
+    lines = math.prod(grid.landed) * grid.plane_stages * grid.halves
     applied = lines * tile.line_bytes / grid.term_bytes * prologue * device.gpu_costs.hopper.prologue_cycles
+    applied += grid.plane_stages * grid.turned_bytes / grid.term_bytes * costs.turning_cycles
     # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
     shared = overlapped(products * columns * costs.column_cycles + applied, lines * costs.line_cycles)
     shared += tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
@@ -129,7 +122,7 @@ def resident_seconds(
 
 def patch_gradient_seconds(grid: GradientGrid, splits: int, device: Device) -> float:
     costs, kernel, tile = device.gpu_costs.hopper, device.gpu_costs.hopper_patch_gradient, grid.tile
-    columns = max(grid.product_columns, costs.halo_row_columns + grid.product_columns / 2)
+    columns = _columns_with_rows(grid.product_columns, costs)
     products = 64 * grid.row_blocks * columns * math.prod(tile.size) / _PRODUCTS_PER_CYCLE
     copies = sum(grid.box_bytes) * costs.copy_cycles_per_byte
     stage = overlapped(products * kernel.product, copies) + kernel.stage_cycles
@@ -142,20 +135,38 @@ def prologue_steps(prologue: FusedExpression) -> int:
     return instruction_count(prologue.expression.structure) + 2 if prologue else 0
 
 
+def plain_bytes(result: TensorSpec, runs: Runs, device: Device) -> float:
+    """What one result costs to store, as so many bytes of wide stores, where its channels allow those."""
+    costs = device.gpu_costs.hopper
+    planar_factor = costs.planar_store_factor + costs.split_store_factor * runs.split_stores(result)
+    return result.dtype.itemsize * (planar_factor if is_planar(result) else 1)
+
+
 def stored_bytes(destination: Destination, device: Device) -> float:
-    """What one result costs to store, as so many bytes of wide stores."""
-    costs, itemsize = device.gpu_costs.hopper, destination.writer.result.spec.dtype.itemsize
-    each = max(
-        itemsize, costs.narrowest_store_bytes / max(destination.vec_size, 2 + destination.pairs_points)
-    )
+    """The same with all that the kernel does to it."""
+    costs, result = device.gpu_costs.hopper, destination.writer.result.spec
+    if destination.runs:
+        each = plain_bytes(result, destination.runs, device)
+    else:
+        each = max(result.dtype.itemsize, costs.narrowest_store_bytes / max(destination.vec_size, 2))
     operands = sum(any(each.spec.strides[2:]) for each in destination.writer.epilogue.point_operands)
     others = operands * costs.operand_bytes + (costs.moments_bytes if destination.moments else 0)
     return each * (2 if destination.second else 1) + others
 
 
+def _columns_with_rows(columns: int, costs: HopperCosts) -> float:
+    """With few columns, reading the rows from shared memory takes longer than multiplying them."""
+    return max(columns, costs.halo_row_columns + columns / 2)
+
+
+def _stage_products(shape: StackShape, tile: GemmTile, columns: float) -> float:
+    """The cycles of one tap's products in a stage, at the ceiling."""
+    return tile.block_rows * columns * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+
+
 def _line_cycles(tap_bytes: int, tile: Tile, costs: HopperCosts) -> float:
     ragged_share = (tap_bytes % tile.line_bytes > 0) / ceil_div(tap_bytes, tile.line_bytes)
-    extra = ragged_share * costs.ragged_bytes + (tap_bytes % _SECTOR_BYTES > 0) * costs.misaligned_bytes
+    extra = ragged_share * costs.ragged_bytes + (tap_bytes % SECTOR_BYTES > 0) * costs.misaligned_bytes
     return (max(tile.line_bytes, costs.shortest_line_bytes) + extra) * costs.copy_cycles_per_byte
 
 

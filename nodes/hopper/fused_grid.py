@@ -11,6 +11,7 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.hopper.config import FusedTile
+from graphconv.nodes.hopper.sectors import Runs
 from graphconv.nodes.launch.tensor_maps import LONGEST_BOX
 
 TILE_OUTPUTS, TAPS, TILE_INPUTS = 2, 3, 4
@@ -104,6 +105,10 @@ class FusedGrid:
     @property
     def patch_lines(self) -> int:
         return self.patch_width * self.patch_height
+
+    def runs(self, y: TensorSpec) -> Runs:
+        """A 1-D signal has blocks one tile wide."""
+        return Runs.of(y, self.width, self.width) if len(y.shape) > 3 else Runs()
 
     @property
     def conflicted_share(self) -> float:

@@ -122,7 +122,9 @@ def points_map(images: Buffer, points: int, tile: GemmTile, gather: Gather) -> T
     return images_map(images, gather.grid(images.spec), box, gather.windows if gather.has_windows else None)
 
 
-def main_loop_constants(tile: GemmTile, form: StageForm, gather: Gather) -> Constants:
+def main_loop_constants(
+    tile: GemmTile, form: StageForm, gather: Gather, exchange_bytes: int = 0
+) -> Constants:
     return {
         "RANK": len(gather.taps),
         "GATHERS": gather.has_windows,
@@ -130,7 +132,7 @@ def main_loop_constants(tile: GemmTile, form: StageForm, gather: Gather) -> Cons
         "BLOCK_ROWS": tile.block_rows,
         "HALO_ROWS": form.halo_rows,
         "STAGE_TAPS": form.taps,
-        "STAGES": tile.stages(form),
+        "STAGES": tile.stages(form, exchange_bytes),
     }
 
 
@@ -222,7 +224,10 @@ class GemmStack:
             arguments.phases = phases.arguments(column_blocks * tile.block_columns)
             arguments.taps = three_axes((axis.filter_size for axis in phases.axes), 1)
             arguments.dilation = three_axes((-step for step in gather.dilation), 1)
-        constants = {**main_loop_constants(tile, shape.form, gather), "PHASED": phases is not None}
+        constants = {
+            **main_loop_constants(tile, shape.form, gather, self.destination.exchange_bytes(tile)),
+            "PHASED": phases is not None,
+        }
         maps = {"left": left, "right": right}
         blocks = tile.blocks(arguments.tiles, processors)
         return hopper_launch("hopper_gemm", constants, arguments, maps, self.destination, tile, blocks)

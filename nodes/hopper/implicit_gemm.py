@@ -15,6 +15,7 @@ from graphconv.nodes.hopper.config import GemmTile
 from graphconv.nodes.hopper.convolution import HopperConvolution
 from graphconv.nodes.hopper.gemm import Gather, GemmStack, StackShape
 from graphconv.nodes.hopper.phases import Phases
+from graphconv.nodes.hopper.sectors import Runs, as_one_row
 from graphconv.nodes.launch.launches import Launch
 
 
@@ -47,6 +48,15 @@ def stack_shape(problem: ConvProblem, dtype: DType, *, split_operands: bool, has
     )
 
 
+def runs_of(problem: ConvProblem, *, has_halo: bool) -> Runs:
+    """The GEMM's rows run on through all the points, and those of a halo."""
+    y, halo = problem.result, gather_of(problem, has_halo=has_halo).halo
+    if phases_of(problem):
+        return Runs()
+    flat = None if halo else as_one_row(y)
+    return Runs.of(flat or y, math.prod(y.shape[2:]), halo)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HopperImplicitGemm(HopperConvolution):
     """`problem` is a forward convolution, or a strided data gradient with its filters' channels swapped."""
@@ -62,6 +72,10 @@ class HopperImplicitGemm(HopperConvolution):
         )
         gather = gather_of(problem, has_halo=self.has_halo)
         return GemmStack(shape, left, self.right.packed, gather, self.destination, phases=phases_of(problem))
+
+    @property
+    def runs(self) -> Runs:
+        return runs_of(self.problem, has_halo=self.has_halo)
 
     @property
     def blocks(self) -> int:

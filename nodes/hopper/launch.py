@@ -1,13 +1,15 @@
 """What the Hopper kernels' launches share: the frame, the right operand and the way out."""
 
 import ctypes
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.fusion import FusedExpression, GatheredMoments, SecondResult
-from graphconv.nodes.hopper.config import SHARED_BYTES, WARPGROUP, Tile
+from graphconv.nodes.hopper.config import EXCHANGE_BYTES, SHARED_BYTES, WARPGROUP, Tile
+from graphconv.nodes.hopper.sectors import Runs
 from graphconv.nodes.hopper.wgmma_source import declare_wgmma
 from graphconv.nodes.launch.fused import FusedArguments, FusedLaunch
 from graphconv.nodes.launch.launches import (
@@ -65,19 +67,30 @@ class Destination:
     terms_apart: bool = False  # the operands' lines run across the sum, so the columns cannot be dealt out
     second: SecondResult | None = None
     moments: GatheredMoments | None = None
+    runs: Runs | None = None  # of a channels-first result, which is exchanged on its way
+
+    @property
+    def exchanges_results(self) -> bool:
+        return self.runs is not None
+
+    def exchange_bytes(self, tile: Tile) -> int:
+        return tile.exchange_bytes * self.exchanges_results
 
     @property
     def vec_size(self) -> int:
+        if self.exchanges_results:
+            return math.gcd(self.columns, 2)
         vec_size = store_vec_size(self.columns, self.writer.result.spec)
         return min(vec_size, 2) if self.terms_apart else vec_size
 
     @property
-    def pairs_points(self) -> bool:
-        """Whether two neighbouring points of a 16-bit channel may go in one store."""
+    def run_points(self) -> int:
+        """The neighbouring points of a channel that a thread stores at once, after an exchange."""
+        if self.runs is None:
+            return 1
         result = self.writer.result
-        _, channel, *space = result.spec.strides
-        is_aligned = channel % 2 == result.offset % 4 == 0
-        return result.spec.dtype.itemsize == 2 and space[-1] == 1 and is_aligned and not self.terms_apart
+        itemsize = result.spec.dtype.itemsize
+        return math.gcd(itemsize * self.runs.alignment, POINTER_ALIGNMENT, result.offset) // itemsize
 
     @property
     def arguments(self) -> DestinationArguments:
@@ -96,7 +109,9 @@ class Destination:
             **self.writer.constants,
             "TERMS_APART": self.terms_apart,
             "VEC_SIZE": self.vec_size,
-            "PAIRS_POINTS": self.pairs_points,
+            "EXCHANGES_RESULTS": self.exchanges_results,
+            "EXCHANGE_BYTES": EXCHANGE_BYTES,
+            "RUN_POINTS": self.run_points,
             "SCALED_SAMPLES": self.sample_exponents is not None,
             "SCALED_CHANNELS": self.channel_exponents is not None,
             "HAS_FACTOR": self.factor != 1,
@@ -175,7 +190,7 @@ def hopper_launch(
         "LINE_BYTES": tile.line_bytes,
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
-        "SHARED_BYTES": SHARED_BYTES,
+        "SHARED_BYTES": SHARED_BYTES - destination.exchange_bytes(tile),
     }
     wgmma = declare_wgmma(
         constants.get("PRODUCT_COLUMNS", tile.block_columns), dtype, terms_apart=destination.terms_apart

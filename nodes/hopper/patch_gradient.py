@@ -13,9 +13,9 @@ from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.implicit_gemm import ImplicitGemmNode
 from graphconv.nodes.hopper import cost
-from graphconv.nodes.hopper.config import SWIZZLE_PERIOD, GradientTile
+from graphconv.nodes.hopper.config import RUN_POINTS, SWIZZLE_PERIOD, GradientTile
 from graphconv.nodes.hopper.launch import Destination, DestinationArguments, hopper_launch
-from graphconv.nodes.hopper.resident_grid import RUN_POINTS, arranged, patch_of
+from graphconv.nodes.hopper.resident_grid import arranged, patch_of
 from graphconv.nodes.launch.launches import Divider, Launch
 from graphconv.nodes.launch.tensor_maps import LONGEST_BOX, EncodedMap, images_map, padded_to_map_alignment
 

@@ -67,7 +67,7 @@ class PatchConvolution(HopperConvolution):
             > _MOST_PROLOGUE_BYTES
         ):
             return "has no registers for so many operands"
-        if refusal := self._cannot_read(operand, source) or fused.excess:
+        if refusal := self.cannot_read(operand, source) or fused.excess:
             return refusal
         node = replace(self, left=Operand(source), prologue=fused).fitted()
         if isinstance(node, str):
@@ -86,7 +86,7 @@ class PatchConvolution(HopperConvolution):
             farthest = max(amounts) * (2 if border.mode is PadMode.REFLECT else 1)
             if farthest and (any(own) or farthest > (taps - 1) * step):
                 return "reads a border only where each window holds what it repeats"
-        if refusal := self._cannot_read(operand, source):
+        if refusal := self.cannot_read(operand, source):
             return refusal
         padding = tuple(
             amounts if any(amounts) else own
@@ -98,10 +98,10 @@ class PatchConvolution(HopperConvolution):
     def with_ends(self, operand: Buffer, ends: Ends) -> Node | str:
         if self.prologue or self.border:
             return "reads its input in parts only as it is"
-        refusals = (self._cannot_read(operand, end) for end in filter(None, ends))
+        refusals = (self.cannot_read(operand, end) for end in filter(None, ends))
         return next(filter(None, refusals), None) or replace(self, ends=ends)
 
-    def _cannot_read(self, operand: Buffer, source: Buffer) -> str | None:
+    def cannot_read(self, operand: Buffer, source: Buffer) -> str | None:
         if not is_same_view(operand, self.left.packed) or super().reads.count(operand.storage) > 1:
             return "reads only its input in another way"
         has_map = images_strides(source.spec, self.map_grid(source.spec)) is not None

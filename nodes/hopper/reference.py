@@ -150,9 +150,11 @@ def rows_winograd(node: RowsWinograd, memory: Memory) -> None:
         6, 1, shape.columns, shape.halves, *(width.pieces, depth.pieces, -1)
     )
     m = np.zeros((6, shape.gemms, shape.rows, shape.columns))
+    firsts = np.arange(shape.rows)
+    firsts += firsts // grid.summed_width * (grid.pitch - grid.summed_width)
     for d, w in np.ndindex(depth.pieces, width.pieces):
         shift = (d * depth.dilation - depth.pad_before) * grid.plane_rows + w * width.dilation
-        left, right = take_or_zero(v, np.arange(shape.rows) + shift, 2), u[:, :, :, :, -1 - w, -1 - d]
+        left, right = take_or_zero(v, firsts + shift, 2), u[:, :, :, :, -1 - w, -1 - d]
         m += left[:, :, :, 0] @ right.sum(axis=3).mT
         if node.split_operands:
             m += left[:, :, :, 1] @ right[:, :, :, 0].mT
@@ -165,7 +167,7 @@ def rows_winograd(node: RowsWinograd, memory: Memory) -> None:
     y0, y1, y2, y3 = (a * near[at % 2] + b * far[at % 2] for at, (a, b) in enumerate(PAIR_WEIGHTS))
     tiles = np.array([y0 + m[0], *np.ldexp([parked(y1), parked(y2)], MIDDLE_BITS), y3 + m[5]])
     rounds, phase = np.divmod(np.arange(height.output_size), height.dilation)
-    tiles = tiles.reshape(4, grid.tiling.batch, depth.output_size, height.tiles, grid.pitch, -1)
+    tiles = tiles.reshape(4, grid.tiling.batch, depth.output_size, height.tiles, grid.summed_width, -1)
     rows = tiles[rounds % 4, :, :, rounds // 4 * height.dilation + phase, : width.output_size]
     _write_results(node, memory, OUTPUT_GAIN * rows.transpose(1, 4, 2, 0, 3).reshape(node.problem.y.shape))
 

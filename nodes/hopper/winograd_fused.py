@@ -26,6 +26,7 @@ from graphconv.nodes.hopper.fused_grid import (
 )
 from graphconv.nodes.hopper.launch import DestinationArguments, columns_map
 from graphconv.nodes.hopper.patches import PatchConvolution
+from graphconv.nodes.hopper.sectors import Runs
 from graphconv.nodes.launch.fused import FusedArguments
 from graphconv.nodes.launch.launches import Divider, Launch
 from graphconv.nodes.launch.tensor_maps import (
@@ -119,6 +120,10 @@ class FusedWinograd(PatchConvolution):
         return self.problem.direct_flops * TILE_INPUTS // (TILE_OUTPUTS * TAPS)
 
     @property
+    def runs(self) -> Runs:
+        return self.grid.runs(self.problem.y)
+
+    @property
     def blocks(self) -> int:
         return self.tile.blocks(cluster_tiles(self.problem, self.grid, self.tile), self.processors)
 
@@ -181,7 +186,7 @@ class FusedWinograd(PatchConvolution):
         )
         constants = {
             "PASSES": tile.passes,
-            "STAGES": tile.stages,
+            "STAGES": tile.stages(destination.exchange_bytes(tile)),
             "PATCHES": tile.patches,
             "PATCH_BYTES": tile.patch_bytes,
         }

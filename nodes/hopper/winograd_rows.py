@@ -11,10 +11,11 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.hopper import cost
-from graphconv.nodes.hopper.config import RowsTile
+from graphconv.nodes.hopper.config import HALO_MULTIPLE, RowsTile
 from graphconv.nodes.hopper.convolution import HopperConvolution
 from graphconv.nodes.hopper.gemm import Gather, StackShape, main_loop_constants
 from graphconv.nodes.hopper.launch import Destination, DestinationArguments, columns_map, hopper_launch
+from graphconv.nodes.hopper.sectors import Runs, is_planar
 from graphconv.nodes.launch.geometry import three_axes
 from graphconv.nodes.launch.launches import Divider, Launch
 from graphconv.nodes.launch.tensor_maps import EncodedMap, TensorMap, padded_to_map_alignment
@@ -23,6 +24,8 @@ from graphconv.numerics.winograd.matrices import transform
 from graphconv.numerics.winograd.tiling import AxisTiling, Tiling
 
 _CHANNEL_MULTIPLE = 32
+_CONSUMER_ROWS = 64
+_MOST_ALIGNED_PITCH = 1.125
 TRANSFORM = transform(4, 3)
 # Aᵀ is this number times a matrix that takes M0 and M5 as they are.
 OUTPUT_GAIN = float(TRANSFORM.output[0][0])
@@ -50,10 +53,32 @@ class RowGrid:
         return (self.problem.filter_shape[-1] - 1) * self.problem.dilation[-1]
 
     @property
+    def _gap(self) -> int:
+        """The columns between two rows' results. The zeros before a row are also those after the last."""
+        return self.halo - max(min(*self.problem.padding[-1], self.halo), 0)
+
+    @functools.cached_property
+    def _skips_gaps(self) -> bool:
+        """Each consumer's rows can start at any of V's, if they then lie within one row of the image."""
+        return self.problem.y.shape[-1] % _CONSUMER_ROWS == 0 and self.halo + 2 * self._gap <= HALO_MULTIPLE
+
+    @functools.cached_property
     def pitch(self) -> int:
-        """The zeros before a row are also those after the last. Channels-first, points go in pairs."""
-        y, shared = self.problem.y, max(min(*self.problem.padding[-1], self.halo), 0)
-        return round_up(y.shape[-1] + self.halo - shared, 1 if y.channels_last else 2)
+        """Channels-first, rows start at aligned points where that adds few columns."""
+        y, least = self.problem.y, self.problem.y.shape[-1] + self._gap
+        if self._skips_gaps or not is_planar(y):
+            return least
+        aligned = round_up(least, Runs.of(y, least, 0).alignment)
+        return aligned if aligned <= _MOST_ALIGNED_PITCH * least else round_up(least, 2)
+
+    @property
+    def summed_width(self) -> int:
+        """Those of V's columns that the GEMM has rows for."""
+        return self.problem.y.shape[-1] if self._skips_gaps else self.pitch
+
+    @property
+    def runs(self) -> Runs:
+        return Runs.of(self.problem.y, self.summed_width, self.summed_width)
 
     @functools.cached_property
     def x_tiling(self) -> Tiling:
@@ -80,15 +105,16 @@ class RowGrid:
 
     def shape(self, halves: int) -> StackShape:
         tiling = self.tiling
+        planes = tiling.batch // self.segments * tiling.three_axes[0].output_size
         return StackShape(
             gemms=self.segments,
-            rows=tiling.batch // self.segments * tiling.three_axes[0].output_size * self.plane_rows,
+            rows=planes * tiling.axes[-2].tiles * self.summed_width,
             columns=self.problem.y.shape[1],
             taps=TRANSFORM.size * tiling.pieces,
             tap_terms=self.terms,
             halves=halves,
             stage_taps=self.problem.filter_shape[-1],
-            halo=self.halo,
+            halo=self.halo + 2 * (self.pitch - self.summed_width),  # three consumers may have two gaps
         )
 
 
@@ -98,13 +124,13 @@ class _Arguments(ctypes.Structure):
             ("left", EncodedMap),
             ("right", EncodedMap),
             ("destination", DestinationArguments),
-            *((name, Divider) for name in ("column_blocks", "row_blocks", "pitch", "tile_rows", "planes")),
+            *((name, Divider) for name in ("column_blocks", "row_blocks", "width", "tile_rows", "planes")),
             ("phases", Divider),
             ("weights", ctypes.c_float * 2 * TRANSFORM.outputs),
             ("y_size", ctypes.c_int32 * 2),
             *((name, ctypes.c_int32) for name in ("depth_taps", "first_depth_shift", "depth_shift")),
             *((name, ctypes.c_int32) for name in ("width_shift", "segments", "terms", "columns")),
-            ("left_bytes", ctypes.c_int32),
+            *((name, ctypes.c_int32) for name in ("left_bytes", "skipped_rows")),
             *((name, ctypes.c_uint32) for name in ("rows", "tiles")),
         )
     )
@@ -133,6 +159,10 @@ class RowsWinograd(HopperConvolution):
     @property
     def flops(self) -> int:
         return super().flops * TRANSFORM.size // (TRANSFORM.outputs * TRANSFORM.taps)
+
+    @property
+    def runs(self) -> Runs:
+        return self.grid.runs
 
     @property
     def blocks(self) -> int:
@@ -166,7 +196,7 @@ class RowsWinograd(HopperConvolution):
             destination=destination.arguments,
             column_blocks=Divider.of(ceil_div(shape.columns, tile.block_columns)),
             row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows)),
-            pitch=Divider.of(grid.pitch),
+            width=Divider.of(grid.summed_width),
             tile_rows=Divider.of(height.tiles),
             planes=Divider.of(depth.output_size),
             phases=Divider.of(height.dilation),
@@ -180,11 +210,14 @@ class RowsWinograd(HopperConvolution):
             terms=shape.tap_terms,
             columns=destination.columns,
             left_bytes=copied_rows * tile.line_bytes,
+            skipped_rows=grid.pitch - grid.summed_width,
             rows=shape.rows,
             tiles=shape.tiles(tile),
         )
         constants = {
-            **main_loop_constants(tile, shape.form, Gather.none(self.problem.rank)),
+            **main_loop_constants(
+                tile, shape.form, Gather.none(self.problem.rank), destination.exchange_bytes(tile)
+            ),
             "NEAR_BITS": NEAR_BITS,
             "MIDDLE_BITS": MIDDLE_BITS,
         }

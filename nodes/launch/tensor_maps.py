@@ -39,12 +39,25 @@ class TensorMap:
     strides: Shape
     box: Shape
     windows: Windows | None = None
+    is_swizzled: bool = True  # as wgmma reads it, by the bytes along the box's fastest axis
 
 
 def images_strides(images: TensorSpec, grid: Shape) -> Shape | None:
     """A map's, for (samples, channels, space...) whose points count as `grid`. None if it can have no map."""
     channels = images.shape[1]
-    seen = images.permuted((0, *range(2, len(images.shape)), 1)).reshaped((*grid, channels))
+    return _map_strides(images.permuted((0, *range(2, len(images.shape)), 1)).reshaped((*grid, channels)))
+
+
+def planes_strides(images: TensorSpec, space: Shape) -> Shape | None:
+    """The same for channels-first images whose points count as (planes, rows, columns).
+
+    The map's axes are (samples, planes, rows, channels, columns).
+    """
+    seen = images.reshaped((*images.shape[:2], *space))
+    return _map_strides(seen and seen.permuted((0, 2, 3, 1, 4)))
+
+
+def _map_strides(seen: TensorSpec | None) -> Shape | None:
     if seen is None or seen.strides[-1] != 1:
         return None
     is_aligned = all(stride > 0 and stride % POINTER_ALIGNMENT == 0 for stride in seen.byte_strides[:-1])
@@ -55,6 +68,13 @@ def images_map(images: Buffer, grid: Shape, box: Shape, windows: Windows | None 
     strides = images_strides(images.spec, grid)
     assert strides is not None, "a solver packs what no map can have"
     return TensorMap(images, (*grid, images.spec.shape[1]), strides, box, windows)
+
+
+def planes_map(images: Buffer, space: Shape, box: Shape) -> TensorMap:
+    strides = planes_strides(images.spec, space)
+    assert strides is not None, "a solver packs what no map can have"
+    (samples, channels), (*outer, width) = images.spec.shape[:2], space
+    return TensorMap(images, (samples, *outer, channels, width), strides, box, is_swizzled=False)
 
 
 def padded_to_map_alignment(fields: tuple[tuple[str, type], ...]) -> tuple[tuple[str, type], ...]:

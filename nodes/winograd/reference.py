@@ -30,7 +30,7 @@ from graphconv.nodes.reference import (
     zero_padded,
 )
 from graphconv.nodes.winograd.output_transform import BLOCK_TILES
-from graphconv.nodes.winograd.row_input import RUN_TILES
+from graphconv.nodes.winograd.row_input import RUN_TILES, THREADS
 from graphconv.numerics.convolution import Float64
 from graphconv.numerics.winograd.domains import RANGE_BITS
 from graphconv.numerics.winograd.tiling import Tiling
@@ -154,11 +154,15 @@ def _block_peaks(node: RowInput, peaks: Float64) -> Float64:
     runs = take_or_zero(peaks, rows.ravel() - height.pad_before, 2)
     runs = runs.reshape(*peaks.shape[:2], *rows.shape, *peaks.shape[3:]).max(axis=3)
     runs = take_or_zero(runs, np.arange(width.tiles) - width.pad_before, 3)
-    cuts = grid.slow_columns, grid.fast_columns, grid.slow_chunks, grid.fast_chunks
-    runs = zero_padded(runs, (*runs.shape[:3], math.prod(cuts[:2]), math.prod(cuts[2:])))
-    runs = runs.reshape(*runs.shape[:3], *cuts).swapaxes(4, 5).reshape(len(peaks), -1)
     samples, parts = node.guesses.peaks.spec.shape
-    return finite_peak(zero_padded(runs, (samples, parts * node.block_runs)).reshape(samples, parts, -1), 2)
+    cuts = grid.slow_places, grid.fast_places, grid.slow_chunks, grid.fast_chunks
+    runs = runs.reshape(samples, -1, runs.shape[-1])
+    runs = zero_padded(runs, (samples, math.prod(cuts[:2]), math.prod(cuts[2:])))
+    runs = runs.reshape(samples, *cuts).swapaxes(2, 3).reshape(samples, -1)
+    runs = zero_padded(runs, (samples, parts * node.block_runs))
+    if grid.exchanges_runs:  # blocks take rounds in turn
+        runs = runs.reshape(samples, -1, parts, THREADS).swapaxes(1, 2)
+    return finite_peak(runs.reshape(samples, parts, -1), 2)
 
 
 def row_repair(node: RowRepair, memory: Memory) -> None:

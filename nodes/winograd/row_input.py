@@ -4,7 +4,6 @@ The GEMM sums over the taps along the other axes, so a sample has one scale, and
 """
 
 import ctypes
-import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -19,51 +18,59 @@ from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.input_transform import InputArguments, WinogradInput
 from graphconv.numerics.winograd.tiling import Tiling
 
-_THREADS = 128
+THREADS = 128
 RUN_TILES = 2
 # For each multiprocessor: those that run at once, and those of the transform and of its repair.
 _RESIDENT_BLOCKS, _BLOCKS, _REPAIR_BLOCKS = 4, 16, 2
-# Of a channels-first x a warp takes so many columns, so that loads and stores both fill their sectors.
-_WARP_COLUMNS = 16
 
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
         ("input", InputArguments),
         ("scales", ScalesArguments),
-        *((name, Divider) for name in ("scope_blocks", "fast_chunks", "fast_columns", "slow_chunks")),
-        *((name, Divider) for name in ("slow_columns", "plane_runs", "phases")),
+        *((name, Divider) for name in ("scope_blocks", "fast_chunks", "fast_places", "slow_chunks")),
+        *((name, Divider) for name in ("columns", "plane_runs", "phases")),
         ("sample_runs", ctypes.c_uint32),
         ("block_runs", ctypes.c_uint32),
     )
 
 
 class RunGrid(NamedTuple):
-    """How threads number a sample's runs of tiles, from the slowest axis on."""
+    """How threads number a sample's runs of tiles. A place is a run's plane, height and column."""
 
     planes: int
     plane_runs: int
-    slow_columns: int
+    columns: int
     slow_chunks: int
-    fast_columns: int
+    fast_places: int
     fast_chunks: int
 
     @classmethod
     def of(cls, tiling: Tiling, x: TensorSpec, padded_channels: int) -> "RunGrid":
         depth, height, width = tiling.three_axes
         chunks = padded_channels * x.dtype.itemsize // POINTER_ALIGNMENT
-        columns, fast_chunks = (1, chunks) if x.channels_last else (_WARP_COLUMNS, WARP // _WARP_COLUMNS)
+        places, fast_chunks = (1, chunks) if x.channels_last else (WARP, THREADS // WARP)
         runs = ceil_div(height.tiles, RUN_TILES * height.dilation) * height.dilation
-        return cls(
-            depth.tiles, runs, ceil_div(width.tiles, columns), chunks // fast_chunks, columns, fast_chunks
-        )
+        return cls(depth.tiles, runs, width.tiles, chunks // fast_chunks, places, fast_chunks)
+
+    @property
+    def slow_places(self) -> int:
+        return ceil_div(self.planes * self.plane_runs * self.columns, self.fast_places)
+
+    @property
+    def sample_runs(self) -> int:
+        return self.slow_places * self.slow_chunks * self.fast_places * self.fast_chunks
+
+    @property
+    def exchanges_runs(self) -> bool:
+        return self.fast_places > 1
 
     def block_runs(self, samples: int, processors: int, blocks: int = _BLOCKS) -> int:
-        return round_up(ceil_div(math.prod(self), ceil_div(blocks * processors, samples)), _THREADS)
+        return round_up(ceil_div(self.sample_runs, ceil_div(blocks * processors, samples)), THREADS)
 
     def parts(self, samples: int, processors: int) -> int:
         """The transform's blocks in a sample."""
-        return ceil_div(math.prod(self), self.block_runs(samples, processors))
+        return ceil_div(self.sample_runs, self.block_runs(samples, processors))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -131,7 +138,7 @@ class RowInput(WinogradInput):
         row_input(self, memory)
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
-        grid, sample_runs = self.grid, math.prod(self.grid)
+        grid, sample_runs = self.grid, self.grid.sample_runs
         scope_blocks = ceil_div(sample_runs, self.block_runs)
         arguments = _Arguments(
             input=self.arguments(Span(0, self.tiling.tiles)),
@@ -146,9 +153,10 @@ class RowInput(WinogradInput):
             **self.constants(self.chunk),
             **GUESS_CONSTANTS,
             "SCANNED": True,
-            "THREAD_LIMIT": _THREADS,
+            "THREAD_LIMIT": THREADS,
             "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
             "RUN_TILES": RUN_TILES,
+            "EXCHANGES_RUNS": grid.exchanges_runs,
             "LOADS_CHUNKS": self.vec_size > 1,
         }
         pointers = {f"input.{name}": buffer for name, buffer in self.pointers.items()}
@@ -158,7 +166,7 @@ class RowInput(WinogradInput):
             arguments,
             pointers | self.guesses.pointers(self.tile_exponents),
             blocks=self.tiling.batch * scope_blocks,
-            block=(_THREADS, 1),
+            block=(THREADS, 1),
             declarations=f"namespace input {{\n{self.matrix_declarations(self.role)}\n}}\n"
             + self.prologue_declaration(self.chunk),
         )

@@ -36,6 +36,8 @@ CASES = [
 
 FUSED = ["diffusion block", "upsampling", "peaks", "small image, in clusters"]
 
+TURNED_IN_PLACE = [("float16", "fp16"), ("float32", "tf32")]
+
 HAS_SKCUDA = importlib.util.find_spec("skcuda") is not None
 
 
@@ -60,6 +62,10 @@ def plans(device):
         yield gcv.plan(other_operations("float16", channels_last), device=device)
     thin = conv_graph(normal((2, 3, 19, 21)).astype("float16"), normal((16, 3, 3, 3)).astype("float16"))
     yield gcv.plan(thin, device=device, algorithm="packed_taps")
+    for dtype, form in TURNED_IN_PLACE:
+        x, w = normal((2, 40, 3, 9, 24), dtype, channels_last=False), normal((20, 40, 3, 3, 3), dtype)
+        options = {"algorithm": f"implicit_gemm_{form}_resident", "tolerance": 1e-3}
+        yield gcv.plan(conv_graph(x, w, padding=1), device=device, **options)
     for name in FUSED:
         yield plan_of(name, "float16", device)
 
@@ -80,7 +86,7 @@ def test_the_sanitizer_is_clean(tool):
     command = ["compute-sanitizer", *options, sys.executable, "-m", __name__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 3 + len(FUSED)} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 3 + len(TURNED_IN_PLACE) + len(FUSED)} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

@@ -13,6 +13,7 @@ from graphconv.ir.scalars import operand
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.fusion import FusedExpression, broadcast
 from graphconv.nodes.pointwise.operand_copy import OperandCopy
+from graphconv.nodes.pointwise.transposing_copy import TransposingCopy
 from graphconv.planning.lowering.context import LoweringContext
 from graphconv.solvers.base import ConvBuffers, Variant
 
@@ -111,6 +112,9 @@ def _with_epilogue(steps: list[Step], result: Buffer, epilogue: FusedExpression)
     if not epilogue:
         return steps
     *earlier, last = steps
+    if isinstance(turn := last.nodes[-1], TransposingCopy):  # it takes none, but what it copies may have one
+        unturned = _with_epilogue(earlier, turn.source, epilogue)
+        return None if unturned is None else [*unturned, last]
     *before, writer = last.nodes
     fused = writer.with_epilogue(result, epilogue)
     return None if isinstance(fused, str) else [*earlier, replace(last, nodes=(*before, fused))]

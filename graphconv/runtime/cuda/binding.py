@@ -17,6 +17,7 @@ _DATA_TYPES = {
 }
 # By the bytes in a line.
 _SWIZZLES = {
+    None: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -67,7 +68,7 @@ def _encode(tensor_map: TensorMap, address: int) -> api.CUtensorMap:
     traversal = (
         [api.cuuint32_t(step) for step in steps],
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[value_bytes * tensor_map.box[-1]],
+        _SWIZZLES[value_bytes * tensor_map.box[-1] if tensor_map.is_swizzled else None],
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

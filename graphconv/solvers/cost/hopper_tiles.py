@@ -11,7 +11,6 @@ from graphconv.core.devices import Device
 from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
-from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import (
@@ -27,6 +26,8 @@ from graphconv.nodes.hopper.config import (
 from graphconv.nodes.hopper.fused_grid import FusedGrid, upright
 from graphconv.nodes.hopper.gemm import StackShape
 from graphconv.nodes.hopper.resident_grid import ResidentGrid
+from graphconv.nodes.hopper.sectors import is_planar
+from graphconv.nodes.hopper.winograd_rows import RowGrid
 from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
@@ -36,6 +37,7 @@ _WORTH_TIMING = 10
 _RESIDENT_COLUMN_BLOCKS = (2, 3, 4)
 # Their heights, and their points.
 _RESIDENT_TILES = ((1, 64), (1, 128), (8, 64), (16, 128))
+_PLANAR_RESIDENT_TILES = ((8, 128),)
 _RESIDENT_CONSUMERS = (2, 3, 4)
 
 AnyTile = TypeVar("AnyTile", bound=Tile)
@@ -72,6 +74,18 @@ class TiledVariant(Variant, Generic[AnyTile]):
         return next((replace(self, rank=rank) for rank in ranks), None)
 
 
+class WholeVariant(TiledVariant[AnyTile]):
+    """One launch computes all of it, and stores its result straight from the registers."""
+
+    @property
+    def reads_gaps(self) -> bool:
+        return True
+
+    @property
+    def units(self) -> int:
+        return 1
+
+
 def line_lengths(tap_bytes: int, *, ends_in_zeros: bool, most: int = 2) -> list[int]:
     """A line may reach past a tap's terms only where the tensor ends there, and the copies bring zeros."""
     allowed = [length for length in LINE_BYTES if ends_in_zeros or tap_bytes % length == 0]
@@ -94,7 +108,7 @@ def _block_columns(columns: int) -> list[int]:
 
 @functools.lru_cache(maxsize=4096)
 def gemm_tiles(
-    shape: StackShape, result_bytes: int, device: Device, *, ends_in_zeros: bool
+    shape: StackShape, result_bytes: float, device: Device, *, ends_in_zeros: bool
 ) -> list[GemmTile]:
     # Stages with many taps may fit only with the shortest lines.
     lines = tuple(line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros, most=3 if shape.halo else 2))
@@ -114,12 +128,12 @@ def _valid_gemm_tiles(
 
 
 @functools.lru_cache(maxsize=256)
-def rows_tiles(shape: StackShape, y: TensorSpec, device: Device) -> list[RowsTile]:
+def rows_tiles(grid: RowGrid, halves: int, device: Device) -> list[RowsTile]:
     """Ranked for an epilogue of middling weight. Pairs of blocks gain nothing, as copies do not bound it."""
+    shape, y = grid.shape(halves), grid.problem.y
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
     sizes = itertools.product(_block_columns(shape.columns), lines, [1], BLOCK_ROWS)
-    costs = device.gpu_costs.hopper
-    stored = y.dtype.itemsize + costs.moments_bytes if y.channels_last else costs.narrowest_store_bytes / 2
+    stored = cost.plain_bytes(y, grid.runs, device) + device.gpu_costs.hopper.moments_bytes
     return sorted(
         (tile for tile in itertools.starmap(RowsTile, sizes) if tile.is_valid(shape.form)),
         key=lambda tile: cost.rows_seconds(shape, tile, y.dtype.itemsize, stored, device),
@@ -137,10 +151,8 @@ def fused_grids(problem: ConvProblem) -> dict[int, FusedGrid]:
     )
 
     def weight(grid: FusedGrid) -> float:
-        splits_sectors = not problem.y.channels_last and grid.width < cost.SECTOR_POINTS
-        return grid.blocks * (
-            1 + 0.15 * grid.conflicted_share + 0.2 * splits_sectors + grid.patch_lines / 4000
-        )
+        split_stores = grid.runs(problem.y).split_stores(problem.y)
+        return grid.blocks * (1 + 0.15 * grid.conflicted_share + 0.1 * split_stores + grid.patch_lines / 4000)
 
     return {grid.width: grid for grid in sorted(filter(None, grids), key=weight)}
 
@@ -156,16 +168,19 @@ def fused_tiles(problem: ConvProblem, device: Device, width: int | None = None) 
         FusedTile,
         itertools.product(_block_columns(problem.group_out_channels), lines, _clusters(device), widths),
     )
-    y = problem.y
-    stored = y.dtype.itemsize if y.channels_last else device.gpu_costs.hopper.narrowest_store_bytes / 3
-    return sorted(
-        (tile for tile in tiles if tile.is_valid),
-        key=lambda tile: cost.fused_seconds(problem, grids[tile.block_width], tile, stored, device),
-    )
+
+    def seconds(tile: FusedTile) -> float:
+        grid = grids[tile.block_width]
+        stored = cost.plain_bytes(problem.y, grid.runs(problem.y), device)
+        return cost.fused_seconds(problem, grid, tile, stored, device)
+
+    return sorted((tile for tile in tiles if tile.is_valid), key=seconds)
 
 
 @functools.lru_cache(maxsize=256)
-def resident_tiles(problem: ConvProblem, term_bytes: int, halves: int, device: Device) -> list[ResidentTile]:
+def resident_grids(
+    problem: ConvProblem, term_bytes: int, halves: int, device: Device
+) -> dict[ResidentTile, ResidentGrid]:
     columns, tap_bytes = problem.group_out_channels, round_up(problem.group_in_channels, CHUNK) * term_bytes
     # Each block of columns copies x again.
     widths = {round_up(columns, CHUNK)} | {
@@ -174,7 +189,7 @@ def resident_tiles(problem: ConvProblem, term_bytes: int, halves: int, device: D
     sizes = itertools.product(
         sorted(width for width in widths if width < columns + CHUNK),
         line_lengths(tap_bytes, ends_in_zeros=halves == 1, most=3),
-        _RESIDENT_TILES,
+        _RESIDENT_TILES + _PLANAR_RESIDENT_TILES * (is_planar(problem.x) or is_planar(problem.y)),
         _RESIDENT_CONSUMERS,
     )
     grids = (
@@ -184,10 +199,13 @@ def resident_tiles(problem: ConvProblem, term_bytes: int, halves: int, device: D
         for width, line, tile, consumers in sizes
         if tile[0] == 1 or problem.rank > 1
     )
-    ranked = sorted(
-        (grid for grid in grids if grid.is_valid),
-        key=lambda grid: cost.resident_seconds(
-            grid, problem.y.dtype.itemsize, grid.x_bytes + problem.y.nbytes, device
-        ),
-    )
-    return [grid.tile for grid in ranked]
+
+    def seconds(grid: ResidentGrid) -> float:
+        """With a pass over x, unless it is turned on the way: where all need one, that ranks them alike."""
+        stored = cost.plain_bytes(problem.y, grid.runs, device)
+        own_pass = 2 * grid.x_bytes / device.bandwidth + device.gpu_costs.streaming.launch_seconds
+        kernel = cost.resident_seconds(grid, stored, grid.x_bytes + problem.y.nbytes, device)
+        return kernel if grid.turns_patches else kernel + own_pass
+
+    ranked = sorted((grid.reading_in_place() for grid in grids if grid.is_valid), key=seconds)
+    return {grid.tile: grid for grid in ranked}

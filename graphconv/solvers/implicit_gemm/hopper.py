@@ -12,12 +12,19 @@ from graphconv.core.sizes import round_up
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper.config import BLOCK_COLUMNS, MOST_STAGE_TERMS, GemmTile, not_hopper
+from graphconv.nodes.hopper.cost import plain_bytes
 from graphconv.nodes.hopper.gemm import StackShape
-from graphconv.nodes.hopper.implicit_gemm import HopperImplicitGemm, gather_of, phases_of, stack_shape
+from graphconv.nodes.hopper.implicit_gemm import (
+    HopperImplicitGemm,
+    gather_of,
+    phases_of,
+    runs_of,
+    stack_shape,
+)
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.numerics.summation import SPLIT_ERROR, promoted_errors, tensor_core_errors
 from graphconv.solvers.base import ConvBuffers, Variant
-from graphconv.solvers.cost.hopper_tiles import TiledVariant, gemm_tiles, line_lengths
+from graphconv.solvers.cost.hopper_tiles import WholeVariant, gemm_tiles, line_lengths
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.operands.packing import FORMS, OperandForm, prepare_operand
 from graphconv.solvers.operands.rearranging import swapped_filters
@@ -39,7 +46,7 @@ def wgmma_error(problem: ConvProblem, form: OperandForm, terms: int, device: Dev
 
 
 @dataclass(frozen=True)
-class HopperVariant(TiledVariant[GemmTile]):
+class HopperVariant(WholeVariant[GemmTile]):
     problem: ConvProblem
     device: Device
     form: OperandForm
@@ -64,9 +71,9 @@ class HopperVariant(TiledVariant[GemmTile]):
 
     @property
     def tiles(self) -> Sequence[GemmTile]:
-        return gemm_tiles(
-            self.shape, self.problem.result.dtype.itemsize, self.device, ends_in_zeros=self.ends_in_zeros
-        )
+        runs = runs_of(self.problem, has_halo=self.has_halo)
+        stored = plain_bytes(self.problem.result, runs, self.device)
+        return gemm_tiles(self.shape, stored, self.device, ends_in_zeros=self.ends_in_zeros)
 
     @property
     def rounds_operands(self) -> bool:
@@ -76,14 +83,6 @@ class HopperVariant(TiledVariant[GemmTile]):
     def error(self) -> float:
         terms = most_taps(self.problem) * group_channels(self.problem)[0]
         return wgmma_error(self.problem, self.form, terms, self.device)
-
-    @property
-    def reads_gaps(self) -> bool:
-        return True
-
-    @property
-    def units(self) -> int:
-        return 1
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         form, device, groups = self.form, self.device, self.problem.groups

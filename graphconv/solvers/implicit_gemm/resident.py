@@ -1,19 +1,21 @@
 """Implicit GEMM on Hopper with the whole filter in shared memory, for thin layers at stride 1."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import ROUNDING_ERROR, DType
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.nodes.base import Step
+from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.hopper.config import ResidentTile, not_hopper
 from graphconv.nodes.hopper.resident import ResidentGemm
+from graphconv.nodes.hopper.resident_grid import ResidentGrid
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.numerics.summation import SPLIT_ERROR, tensor_core_errors
 from graphconv.solvers.base import ConvBuffers, Variant
-from graphconv.solvers.cost.hopper_tiles import TiledVariant, resident_tiles
+from graphconv.solvers.cost.hopper_tiles import WholeVariant, resident_grids
 from graphconv.solvers.implicit_gemm.hopper import hopper_forms, wgmma_error
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.operands.packing import OperandForm, prepare_operand
@@ -21,7 +23,7 @@ from graphconv.solvers.operands.split_reduction import split_writer
 
 
 @dataclass(frozen=True)
-class ResidentVariant(TiledVariant[ResidentTile]):
+class ResidentVariant(WholeVariant[ResidentTile]):
     problem: ConvProblem
     device: Device
     form: OperandForm
@@ -35,9 +37,13 @@ class ResidentVariant(TiledVariant[ResidentTile]):
         return super().family, self.form
 
     @property
-    def tiles(self) -> Sequence[ResidentTile]:
+    def _grids(self) -> Mapping[ResidentTile, ResidentGrid]:
         halves = 2 if self.form is OperandForm.SPLIT else 1
-        return resident_tiles(self.problem, self.form.dtype.itemsize, halves, self.device)
+        return resident_grids(self.problem, self.form.dtype.itemsize, halves, self.device)
+
+    @property
+    def tiles(self) -> Sequence[ResidentTile]:
+        return list(self._grids)
 
     @property
     def rounds_operands(self) -> bool:
@@ -54,19 +60,17 @@ class ResidentVariant(TiledVariant[ResidentTile]):
             SPLIT_ERROR, *tensor_core_errors(3 * terms, self.device), ROUNDING_ERROR[problem.y.dtype]
         )
 
-    @property
-    def reads_gaps(self) -> bool:
-        return True
-
-    @property
-    def units(self) -> int:
-        return 1
-
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         form, device, (samples, _, *space) = self.form, self.device, conv.x.spec.shape
         right, right_steps = prepare_operand(conv, "w", conv.w, form, device, groups=1, one_scale=False)
-        left, left_steps = prepare_operand(
-            conv, "x", conv.x, form, device, groups=1, one_scale=False, map_grid=(samples, *space)
+        grid = self._grids.get(self.tile)
+        turns_patches = grid is not None and grid.turns_patches
+        left, left_steps = (
+            (Operand(conv.x), [])
+            if turns_patches
+            else prepare_operand(
+                conv, "x", conv.x, form, device, groups=1, one_scale=False, map_grid=(samples, *space)
+            )
         )
         gemm = ResidentGemm(
             operation=conv.operation,
@@ -76,6 +80,7 @@ class ResidentVariant(TiledVariant[ResidentTile]):
             split_operands=form is OperandForm.SPLIT,
             writer=split_writer(conv, 1)[0],
             tile=self.tile,
+            turns_patches=turns_patches,
             processors=device.processors,
         )
         return [*right_steps, *left_steps, Step.whole(gemm)]

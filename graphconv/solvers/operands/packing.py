@@ -9,7 +9,7 @@ from graphconv.core.sizes import round_up
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.gemm.implicit_gemm import Operand
-from graphconv.nodes.gemm.operand_pack import CHUNK, OperandPack, OperandRepair, PackGrid
+from graphconv.nodes.gemm.operand_pack import CHUNK, FAST_POINTS, OperandPack, OperandRepair, PackGrid
 from graphconv.nodes.launch.guessed_scale import Guesses
 from graphconv.nodes.launch.tensor_maps import images_strides
 from graphconv.nodes.pointwise.transposing_copy import Transposition
@@ -45,9 +45,9 @@ def packed_spec(source: TensorSpec, groups: int, form: OperandForm) -> TensorSpe
 
 
 def counted_chunks(source: TensorSpec, groups: int, form: OperandForm) -> int:
-    """The most that a kernel counts. A channels-first point's chunks are packed in whole pairs."""
-    spare = 0 if source.channels_last else source.size // source.shape[1]
-    return packed_spec(source, groups, form).size // CHUNK + spare
+    """The most that a kernel counts. Channels-first, it takes chunks in pairs and points in sets."""
+    chunks, points = packed_spec(source, groups, form).shape[1] // CHUNK, source.size // source.shape[1]
+    return chunks * points if source.channels_last else round_up(chunks, 2) * round_up(points, FAST_POINTS)
 
 
 def prepare_operand(

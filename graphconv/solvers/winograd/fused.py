@@ -28,7 +28,7 @@ from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.error_model import axis_gain, with_spread
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
-from graphconv.solvers.cost.hopper_tiles import TiledVariant, fused_grids, fused_tiles
+from graphconv.solvers.cost.hopper_tiles import WholeVariant, fused_grids, fused_tiles
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.operands.packing import OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.operands.split_reduction import split_writer
@@ -38,7 +38,7 @@ _THIN_GROUPS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
-class FusedVariant(TiledVariant[FusedTile]):
+class FusedVariant(WholeVariant[FusedTile]):
     """`problem` is a forward convolution, each of whose groups is `merged_groups` of the user's."""
 
     problem: ConvProblem
@@ -79,7 +79,7 @@ class FusedVariant(TiledVariant[FusedTile]):
 
     def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
         of_that_width = replace(self, stored_width=settings.get("block_width"))
-        return super().with_settings(settings) or TiledVariant.with_settings(of_that_width, settings)
+        return super().with_settings(settings) or WholeVariant.with_settings(of_that_width, settings)
 
     @property
     def error(self) -> float:
@@ -94,14 +94,6 @@ class FusedVariant(TiledVariant[FusedTile]):
         )
         error = math.hypot(rounding * math.sqrt(roundings), noise, drift, ROUNDING_ERROR[problem.y.dtype])
         return with_spread(error, problem)
-
-    @property
-    def reads_gaps(self) -> bool:
-        return True
-
-    @property
-    def units(self) -> int:
-        return 1
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         problem, tile, device = self.problem, self.tile, self.device

@@ -20,7 +20,7 @@ from graphconv.numerics.summation import tensor_core_errors
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.error_model import axis_gain, predicted_error, with_spread
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
-from graphconv.solvers.cost.hopper_tiles import TiledVariant, rows_tiles
+from graphconv.solvers.cost.hopper_tiles import WholeVariant, rows_tiles
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.operands.split_reduction import split_writer
 
@@ -31,7 +31,7 @@ _DRIFT_GAIN = 2.5
 
 
 @dataclass(frozen=True)
-class RowsVariant(TiledVariant[RowsTile]):
+class RowsVariant(WholeVariant[RowsTile]):
     """`problem` is a forward convolution."""
 
     problem: ConvProblem
@@ -48,8 +48,7 @@ class RowsVariant(TiledVariant[RowsTile]):
 
     @property
     def tiles(self) -> Sequence[RowsTile]:
-        shape = RowGrid(self.problem).shape(self.domain.halves)
-        return rows_tiles(shape, self.problem.y, self.device)
+        return rows_tiles(RowGrid(self.problem), self.domain.halves, self.device)
 
     @property
     def error(self) -> float:
@@ -63,14 +62,6 @@ class RowsVariant(TiledVariant[RowsTile]):
             power = _PARKED_POWER * math.prod(map(axis_gain, tiling.axes)) ** 2 + 0.5
             error = math.hypot(error, ROUNDING_ERROR[DType.FLOAT16] * math.sqrt(power))
         return with_spread(error, problem)
-
-    @property
-    def reads_gaps(self) -> bool:
-        return True
-
-    @property
-    def units(self) -> int:
-        return 1
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         grid, processors = RowGrid(self.problem), self.device.processors
@@ -162,7 +153,7 @@ def _largest_count(grid: RowGrid) -> int:
     return max(
         grid.x_tiling.tiles,
         shape.gemms * shape.rows * shape.columns // 128,
-        math.prod(RunGrid.of(grid.x_tiling, problem.x, shape.tap_terms)),
+        RunGrid.of(grid.x_tiling, problem.x, shape.tap_terms).sample_runs,
         problem.x.size // problem.x.shape[0] // 4,
         shape.taps * max(shape.tap_terms, shape.columns),
         reach * max(grid.plane_rows * grid.tiling.pieces, 16),

@@ -50,7 +50,7 @@ def check_map(tensor_map):
     assert all(0 < size < 2**31 for size in shape), "coordinates are signed 32-bit numbers"
     assert all(0 < stride * itemsize < 2**40 and stride * itemsize % 16 == 0 for stride in strides)
     assert all(0 < size <= (1024 if tensor_map.windows else 256) for size in box)
-    assert box[-1] * itemsize in (32, 64, 128)
+    assert box[-1] * itemsize in ((32, 64, 128) if tensor_map.is_swizzled else range(16, 1025, 16))
     covered = TensorSpec(shape, buffer.spec.dtype, (*strides, 1))
     assert (covered.nbytes, covered.span_bytes) == (buffer.spec.nbytes, buffer.spec.span_bytes)
     if (windows := tensor_map.windows) is None:
@@ -78,7 +78,7 @@ def check_launch(launch, device):
     if not launch.kernel.name.endswith("_weights"):  # a barrier that expects other bytes never completes
         box = next(each for name, each in launch.tensor_maps.items() if name in ("u", "w", "right")).box
         assert math.prod(box[:-1]) * constants["CLUSTER"] == constants["COPIED_COLUMNS"]
-    if (vec_size := constants["VEC_SIZE"]) > 1:
+    if (vec_size := constants["VEC_SIZE"]) > 1 and "EXCHANGES_RESULTS = false" in launch.kernel.constants:
         assert all(buffer.offset % POINTER_ALIGNMENT == 0 for buffer in launch.pointers.values())
         strides = launch.arguments.destination.strides
         assert strides.channel == 1
@@ -101,9 +101,13 @@ def check_steps(steps, device):
     return kernels
 
 
+def innermost(variant):
+    return innermost(variant.inner) if hasattr(variant, "inner") else variant
+
+
 def hopper_variants(problem, device=H100):
     variants = (offer.variant for offer in offers(problem, device))
-    return [each for each in variants if isinstance(getattr(each, "inner", each), TiledVariant)]
+    return [each for each in variants if isinstance(innermost(each), TiledVariant)]
 
 
 def check_problem(problem, device, rng, most_staged=2):

@@ -22,6 +22,8 @@ GEOMETRIES = {
     "dilated": ((2, 32, 23, 20), (32, 32, 3, 3), {"padding": (3, 2), "dilation": (3, 2)}),
     "one tap wide": ((3, 32, 17, 6), (40, 32, 3, 1), {}),
     "five taps wide": ((1, 96, 6, 70), (96, 96, 3, 5), {"padding": (1, 7)}),
+    "rows of whole consumers": ((3, 32, 3, 10, 64), (32, 32, 2, 3, 3), {"padding": 1}),
+    "rows of whole sectors": ((2, 64, 7, 46), (32, 64, 3, 3), {"padding": 2}),
     "a causal volume": ((2, 32, 4, 9, 10), (32, 32, 3, 3, 3), {"padding": ((2, 0), 1, 1)}),
     "planes that no tap joins": ((2, 32, 3, 6, 10), (32, 32, 1, 3, 3), {"padding": (0, 1, 1)}),
     "a dilated depth": ((2, 16, 6, 5, 7), (32, 16, 2, 3, 2), {"padding": 2, "dilation": (3, 1, 1)}),
@@ -70,6 +72,7 @@ def test_tiles(gpu, monkeypatch, tile):
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
     samples = 40 if gpu == "cuda" else 1  # enough for several tiles in a block
     assert_as_predicted(gpu, (samples, 64, 37, 45), (160, 64, 3, 3), {"padding": 1})
+    assert_as_predicted(gpu, (samples, 64, 13, 64), (160, 64, 3, 3), {"padding": 2, "dilation": 2})
 
 
 def test_the_data_gradient_may_crop(gpu):

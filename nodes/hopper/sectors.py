@@ -1,0 +1,49 @@
+"""How the stores of a channels-first result meet L2's sectors.
+
+A store that fills part of a sector takes several times as long as one that fills all of it.
+"""
+
+import math
+from typing import NamedTuple
+
+from graphconv.core.tensors import TensorSpec
+
+SECTOR_BYTES = 32
+# A warpgroup stores its rows together: see cuda_kernels/hopper/hopper_planes.cuh.
+_STORED_ROWS = 64
+
+
+def is_planar(tensor: TensorSpec) -> bool:
+    """Whether neighbours along the width, and not channels, lie side by side."""
+    return tensor.strides[-1] == 1 and not tensor.channels_last
+
+
+def as_one_row(tensor: TensorSpec) -> TensorSpec | None:
+    """With all of a sample's points along one axis, if their strides allow that."""
+    return tensor.reshaped((*tensor.shape[:2], math.prod(tensor.shape[2:])))
+
+
+def sector_points(result: TensorSpec) -> int:
+    return SECTOR_BYTES // result.dtype.itemsize
+
+
+class Runs(NamedTuple):
+    """Neighbouring rows of a tile that are neighbours in memory too, counted in points."""
+
+    length: int = 1
+    alignment: int = 1  # of their starts and their lengths
+
+    @classmethod
+    def of(cls, result: TensorSpec, length: int, step: int) -> "Runs":
+        """For tiles that take so many points of a row, from multiples of `step` on."""
+        *sizes, width = result.shape
+        strides = (stride for size, stride in zip(sizes, result.strides, strict=False) if size > 1)
+        return cls(
+            min(length, width, _STORED_ROWS) or 1, math.gcd(step, width, sector_points(result), *strides)
+        )
+
+    def split_stores(self, result: TensorSpec) -> float:
+        """Those that fill part of a sector, for each sector of the result."""
+        sector = sector_points(result)
+        touched = 1 + (self.length - self.alignment) / sector
+        return min(2 * (1 - self.alignment / sector), touched) * sector / self.length * is_planar(result)
