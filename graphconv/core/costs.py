@@ -63,6 +63,7 @@ class HopperCosts(NamedTuple):
     narrowest_store_bytes: float
     planar_store_factor: float
     split_store_factor: float
+    interleaved_store_factor: float
     moments_bytes: float
     operand_bytes: float
     row_join_cycles: float

@@ -139,6 +139,7 @@ def plain_bytes(result: TensorSpec, runs: Runs, device: Device) -> float:
     """What one result costs to store, as so many bytes of wide stores, where its channels allow those."""
     costs = device.gpu_costs.hopper
     planar_factor = costs.planar_store_factor + costs.split_store_factor * runs.split_stores(result)
+    planar_factor += costs.interleaved_store_factor * runs.interleaved
     return result.dtype.itemsize * (planar_factor if is_planar(result) else 1)
 
 

@@ -107,8 +107,8 @@ class FusedGrid:
         return self.patch_width * self.patch_height
 
     def runs(self, y: TensorSpec) -> Runs:
-        """A 1-D signal has blocks one tile wide."""
-        return Runs.of(y, self.width, self.width) if len(y.shape) > 3 else Runs()
+        """A 1-D signal's tiles lie along it, and their outputs are stored apart."""
+        return Runs.of(y, self.width, self.width) if len(y.shape) > 3 else Runs(1, interleaved=TILE_OUTPUTS)
 
     @property
     def conflicted_share(self) -> float:

@@ -52,7 +52,8 @@ def runs_of(problem: ConvProblem, *, has_halo: bool) -> Runs:
     """The GEMM's rows run on through all the points, and those of a halo."""
     y, halo = problem.result, gather_of(problem, has_halo=has_halo).halo
     if phases_of(problem):
-        return Runs()
+        stride = problem.stride[-1]
+        return Runs(max(y.shape[-1], 1), interleaved=stride if stride > 1 else 0)
     flat = None if halo else as_one_row(y)
     return Runs.of(flat or y, math.prod(y.shape[2:]), halo)
 

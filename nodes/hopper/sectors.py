@@ -30,8 +30,9 @@ def sector_points(result: TensorSpec) -> int:
 class Runs(NamedTuple):
     """Neighbouring rows of a tile that are neighbours in memory too, counted in points."""
 
-    length: int = 1
+    length: int
     alignment: int = 1  # of their starts and their lengths
+    interleaved: int = 0  # so many sets of rows take a run's points in turn
 
     @classmethod
     def of(cls, result: TensorSpec, length: int, step: int) -> "Runs":
@@ -43,7 +44,9 @@ class Runs(NamedTuple):
         )
 
     def split_stores(self, result: TensorSpec) -> float:
-        """Those that fill part of a sector, for each sector of the result."""
+        """Those that fill part of a sector, for each sector of a result that is not interleaved."""
+        if self.interleaved or not is_planar(result):
+            return 0.0
         sector = sector_points(result)
         touched = 1 + (self.length - self.alignment) / sector
-        return min(2 * (1 - self.alignment / sector), touched) * sector / self.length * is_planar(result)
+        return min(2 * (1 - self.alignment / sector), touched) * sector / self.length

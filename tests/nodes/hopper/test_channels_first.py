@@ -127,10 +127,10 @@ def test_a_turned_result_keeps_its_epilogue_in_the_kernel(gpu, algorithm):
     assert_matches_reference(graph, outputs_of(plan, inputs), inputs, 1e-3)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_a_result_is_turned_where_phases_would_split_its_sectors(stride):
+@pytest.mark.parametrize("stride", [1, 8])
+def test_a_result_is_turned_where_many_phases_would_split_its_sectors(stride):
     graph = gcv.Graph()
-    x, w = graph.input("x", (8, 128, 64, 64), "float16"), weights(graph, "w", (128, 128, 3, 3))
-    graph.output("y", graph.conv_transpose(x, w, stride=stride, padding=1, output_padding=stride - 1))
+    x, w = graph.input("x", (8, 256, 8192), "float16"), weights(graph, "w", (256, 128, 16))
+    graph.output("y", graph.conv_transpose(x, w, stride=stride, padding=4))
     (choice,) = gcv.plan(graph, device="h100")._schedule.choices
-    assert choice.variant.endswith("turned") == (stride == 2)
+    assert choice.variant.endswith("turned") == (stride == 8)
