@@ -64,7 +64,7 @@ inline void sum_whole_tile(Stages& stages, int stage_count, unsigned own_rows, S
     stages.release(count > 0);
   }
   wait_for_sums(totals);
-  stages.release();
+  stages.release(stage_count > 0);
 }
 
 // Each tap reads the lines `line_step` on from those of the last.
@@ -84,7 +84,7 @@ inline void sum_halo_tile(Stages& stages, int stage_count, int taps, int first_l
     }
   }
   wait_for_sums(totals);
-  stages.release();
+  stages.release(stage_count > 0);
 }
 
 // Tensor cores truncate as they add. So the small products go first, and each stage's sums move on to ordinary

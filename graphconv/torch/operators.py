@@ -167,9 +167,9 @@ def add_to_graph(
     settings: Settings,
     device: torch.device,
     name: str | None = None,
+    **keywords: Any,
 ) -> Value:
     first, second, *_ = operands
-    keywords: dict[str, Any] = {}
     if kind == CONV_TRANSPOSE:
         keywords["output_padding"] = settings.extent
     elif kind == CONV_BACKWARD_WEIGHTS:

@@ -31,10 +31,8 @@ class Phases:
 
     @property
     def suit_kernel(self) -> bool:
-        """Each phase has a tap, and its taps read neighbouring points wherever there is a stride."""
-        return all(
-            axis.stride == 1 or (axis.dilation == 1 and axis.filter_size >= axis.stride) for axis in self.axes
-        )
+        """A phase's taps read neighbouring points wherever there is a stride. One without any is zeros."""
+        return all(axis.stride == 1 or axis.dilation == 1 for axis in self.axes)
 
     @property
     def count(self) -> int:

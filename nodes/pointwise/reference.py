@@ -11,6 +11,7 @@ from graphconv.nodes.reference import load, rounded, store
 
 if TYPE_CHECKING:
     from graphconv.nodes.pointwise.elementwise import ElementwiseMap
+    from graphconv.nodes.pointwise.elementwise_group import ElementwiseGroup
     from graphconv.nodes.pointwise.resample import Resample
     from graphconv.nodes.pointwise.transposing_copy import TransposingCopy
 
@@ -19,6 +20,11 @@ def elementwise(node: ElementwiseMap, memory: Memory, span: Span) -> None:
     y, values = node.y.spec, node.expression.evaluate(*(memory[operand] for operand in node.operands))
     values = np.broadcast_to(rounded(values, y.dtype).astype(y.dtype.numpy), y.shape)
     memory[node.y].transpose(y.order).flat[span.units] = values.transpose(y.order).flat[span.units]
+
+
+def elementwise_group(node: ElementwiseGroup, memory: Memory) -> None:
+    for y, expression in zip(node.results, node.expressions, strict=True):
+        store(memory, y, expression.evaluate(*(memory[operand] for operand in node.operands)))
 
 
 def transposing_copy(node: TransposingCopy, memory: Memory, span: Span) -> None:

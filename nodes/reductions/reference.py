@@ -21,6 +21,7 @@ def row_reduction(node: RowReduction, memory: Memory) -> None:
     # A row's elements are counted in the order in which the largest operand has them in memory.
     inner = [axis for axis in node.rows.leader.spec.broadcast_to(node.shape).order if axis in node.axes]
     rows = np.moveaxis(values, inner, range(-len(inner), 0)).reshape(*node.y.spec.shape[1:], -1)
+    owners = np.arange(node.rows.length) // node.round_length % node.parts
     for part in range(node.parts):
-        taken = rows[..., part * node.part_length : (part + 1) * node.part_length]
+        taken = rows[..., owners == part]
         store(memory, node.y, reducer.of_array(taken, (-1,))[..., 0], part)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
-from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import Shape
 from graphconv.ir.expressions import Expression
 from graphconv.ir.reducers import Reducer, Stage
@@ -32,7 +31,12 @@ def _arguments_type(
     per_outer, per_inner = ctypes.c_int64 * outer, ctypes.c_int64 * inner
 
     class Tensor(ctypes.Structure):
-        _fields_ = (("data", ctypes.c_void_p), ("outer", per_outer), ("inner", per_inner))
+        _fields_ = (
+            ("data", ctypes.c_void_p),
+            ("outer", per_outer),
+            ("inner", per_inner),
+            ("twin", ctypes.c_int64),
+        )
 
     class Arguments(ctypes.Structure):
         _fields_ = (
@@ -42,7 +46,7 @@ def _arguments_type(
             ("inner_sizes", sizes_type(inner)),
             ("rows", ctypes.c_int64),
             ("length", ctypes.c_int64),
-            ("part_length", ctypes.c_int64),
+            ("round_step", ctypes.c_int64),
             ("part_stride", ctypes.c_int64),
             ("part_blocks", ctypes.c_uint32),
             ("share", ctypes.c_float),
@@ -57,7 +61,8 @@ class RowReduction(Node):
     """Computes what ir.operations.Reduction describes. Units are rows.
 
     With `parts` above 1, on a GPU, y has one more axis at its front. It gets the totals of so many parts of
-    each row, where those of a mean are already divided by the whole length.
+    each row, where those of a mean are already divided by the whole length. The parts take the row's rounds
+    in turn, so that the launch passes through memory once, and leaves its end in the cache.
     """
 
     kind = "reduction"
@@ -113,14 +118,17 @@ class RowReduction(Node):
         return Rows.of(self.operands, first_part, self.shape, self.axes)
 
     @functools.cached_property
+    def gpu_rows(self) -> Rows:
+        return self.rows if self.writes_rows or len(self.stages) > 1 else self.rows.in_twins()
+
+    @functools.cached_property
     def teams(self) -> Teams:
-        return Teams.of(self.rows)
+        return Teams.of(self.gpu_rows)
 
     @property
-    def part_length(self) -> int:
+    def round_length(self) -> int:
         teams = self.teams
-        round_length = teams.members * teams.packs * (1 if self.rows.side_by_side else teams.vec_size)
-        return ceil_div(teams.rounds, self.parts) * round_length
+        return teams.members * teams.packs * (1 if self.rows.side_by_side else teams.vec_size)
 
     def seconds(self, units: int, device: Device) -> float:
         """A GPU reads a row again for each stage if registers cannot hold it. The CPU widens it each time."""
@@ -145,13 +153,14 @@ class RowReduction(Node):
 
     def cuda_launch(self, span: Span) -> Launch:
         assert span.length == self.extent, "a GPU takes all rows at once"
-        rows, teams = self.rows, self.teams
+        rows, teams = self.gpu_rows, self.teams
         expressions = [*(stage.expression for stage in self.stages), self.expression]
         numbers = max(1, *(len(each.numbers) for each in expressions))  # C++ has no empty arrays
         outer, inner = (
             zip(*(axis.strides for axis in nest), strict=True) for nest in (rows.outer, rows.inner)
         )
-        _, *operands, y = ((None, *strides) for strides in zip(outer, inner, strict=True))
+        twin = rows.twins.strides if rows.twins else (0,) * len(rows.fastest.strides)
+        _, *operands, y = ((None, *strides) for strides in zip(outer, inner, twin, strict=True))
         arguments = _arguments_type(
             len(rows.outer), len(rows.inner), len(operands), len(self.stages), numbers
         )(
@@ -161,7 +170,7 @@ class RowReduction(Node):
             inner_sizes=nest_sizes([axis.size for axis in rows.inner]),
             rows=rows.number,
             length=rows.length,
-            part_length=self.part_length,
+            round_step=self.parts * self.round_length,
             part_stride=self.y.spec.strides[0] if self.parts > 1 else 0,
             part_blocks=teams.blocks,
             share=1 / rows.length,
@@ -176,6 +185,7 @@ class RowReduction(Node):
             "THREADS": THREADS,
             "MEMBERS": teams.members,
             "PACKS": teams.packs,
+            "TWINS": teams.twins,
             "VEC_SIZE": teams.vec_size,
             "STORE_SIZE": self._store_size(),
             "SIDE_BY_SIDE": rows.side_by_side,
@@ -199,10 +209,10 @@ class RowReduction(Node):
         if self.rows.fastest.strides[-1] != 1:
             return 1
         part_stride = self.y.spec.strides[0] if self.parts > 1 else 0
-        return math.gcd(self.rows.aligned_vec_size(self.y, -1), self.teams.vec_size, part_stride)
+        return math.gcd(self.gpu_rows.aligned_vec_size(self.y, -1), self.teams.vec_size, part_stride)
 
     def _declarations(self) -> str:
-        rows, vec_size = self.rows, self.teams.vec_size
+        rows, vec_size = self.gpu_rows, self.teams.vec_size
         kinds = [
             operand_kind(
                 each.spec.dtype, vec_size, rows.fastest.strides[index], rows.aligned_vec_size(each, index)
@@ -214,13 +224,19 @@ class RowReduction(Node):
         is_early = (
             index in reduced or each.spec.shape == self.shape for index, each in enumerate(self.operands)
         )
-        early_bits = sum(flag << bit for bit, flag in enumerate(is_early))
+        places = range(1, len(self.operands) + 1) if rows.twins else ()
+        flags = {
+            "EARLY": is_early,
+            "STEADY": (not rows.varies_along_rows(index) for index in places),
+            "TWIN": map(bool, rows.twins.strides[1:-1] if rows.twins else ()),
+        }
+        bits = {name: sum(flag << bit for bit, flag in enumerate(each)) for name, each in flags.items()}
         reducers = (f"Reducer::{stage.reducer.name}" for stage in self.stages)
         return "\n".join(
             [
                 f"enum class Reducer {{ {', '.join(each.name for each in Reducer)} }};",
                 f"constexpr Reducer REDUCERS[] = {{{', '.join(reducers)}}};",
-                f"constexpr unsigned EARLY_OPERANDS = {early_bits}u;",
+                *(f"constexpr unsigned {name}_OPERANDS = {each}u;" for name, each in bits.items()),
                 "template <int> struct Stage;",
                 *(
                     "template <> " + declare_expression(f"Stage<{index}>", stage.expression, {})

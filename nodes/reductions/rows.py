@@ -20,7 +20,7 @@ _USUAL_PACKS, _MOST_PACKS = 4, 8
 # Neighbouring threads read at least this much neighbouring memory, where there is as much.
 _RUN_BYTES = 64
 _SMALL_TEAM = 4
-# A GPU is full with about this many blocks on each processor.
+# A GPU is full with about this many blocks on each processor. Twins take the registers of two.
 _BLOCKS_PER_PROCESSOR = 4
 # A longer chain of float32 sums would lose precision.
 _MOST_ROUNDS = 256
@@ -34,6 +34,7 @@ class Rows(NamedTuple):
     outer: tuple[Axis, ...]  # from row to row
     inner: tuple[Axis, ...]  # along a row
     leader: Buffer  # the largest operand, whose order in memory the loops follow
+    twins: Axis | None = None  # from a row to another that the same threads take, and which `outer` lacks
 
     @classmethod
     def of(cls, operands: Sequence[Buffer], y: Buffer, shape: Shape, axes: Shape) -> "Rows":
@@ -52,8 +53,21 @@ class Rows(NamedTuple):
             outer = outer[1], outer[0], *outer[2:]
         return cls(outer, nest(is_inner=True), leader)
 
+    def in_twins(self) -> "Rows":
+        """Two rows that differ only in values that are constant along them share their loads."""
+        varying = [index for index in range(len(self.fastest.strides)) if self.varies_along_rows(index)]
+        for axis in self.outer[1:] if self.side_by_side else ():
+            if axis.size == 2 and not any(axis.strides[index] for index in varying):
+                return self._replace(outer=tuple(each for each in self.outer if each is not axis), twins=axis)
+        return self
+
+    def varies_along_rows(self, index: int) -> bool:
+        """Of the tensor with that place in the strides."""
+        return any(axis.strides[index] for axis in self.inner)
+
     @property
     def number(self) -> int:
+        """Twins count as one."""
         return math.prod(axis.size for axis in self.outer)
 
     @property
@@ -72,7 +86,9 @@ class Rows(NamedTuple):
 
     def aligned_vec_size(self, tensor: Buffer, index: int) -> int:
         """The widest access to the tensor with that place in the strides, along the fastest axis."""
-        others = (axis for axis in (*self.outer, *self.inner) if axis is not self.fastest)
+        others = (
+            axis for axis in (*self.outer, *self.inner, self.twins) if axis and axis is not self.fastest
+        )
         return aligned_vec_size(tensor, *(axis.strides[index] for axis in others))
 
 
@@ -87,6 +103,7 @@ class Teams(NamedTuple):
     packs: int
     number: int
     rounds: int  # for a whole row; with one, the row stays in registers
+    twins: int  # 2 if each row has a twin
 
     @classmethod
     def of(cls, rows: Rows) -> "Teams":
@@ -107,7 +124,7 @@ class Teams(NamedTuple):
             members = min(max(_power_of_two_from(ceil_div(row_packs, usual)), fewest), THREADS)
         each = ceil_div(row_packs, members)
         packs = each if each <= _MOST_PACKS else _USUAL_PACKS
-        return cls(vec_size, members, packs, count, ceil_div(each, packs))
+        return cls(vec_size, members, packs, count, ceil_div(each, packs), 2 if rows.twins else 1)
 
     @property
     def blocks(self) -> int:
@@ -117,7 +134,7 @@ class Teams(NamedTuple):
         """Into how many a row is best cut, for as many teams. A second reduction then joins them."""
         if not device.is_gpu or self.rounds < _FEWEST_ROUNDS_TO_SPLIT:
             return 1
-        to_fill = _BLOCKS_PER_PROCESSOR * device.processors // self.blocks
+        to_fill = _BLOCKS_PER_PROCESSOR // self.twins * device.processors // self.blocks
         wanted = max(to_fill, ceil_div(self.rounds, _MOST_ROUNDS))
         return ceil_div(self.rounds, ceil_div(self.rounds, wanted))
 

@@ -13,6 +13,7 @@ from graphconv.planning.node_fusion.fusing import (
     read_borders_in_place,
     read_ends_in_place,
 )
+from graphconv.planning.node_fusion.grouping import group_small_work
 from graphconv.planning.node_fusion.sharing import share_preparations
 
 # An epilogue is tried before a prologue, which is worked out again for each tile that overlaps.
@@ -25,6 +26,7 @@ PASSES = (
     join_nodes,
     fuse_second_results,
     gather_statistics,
+    group_small_work,
 )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graphconv.ir.operations import Program
 from graphconv.planning.passes.cached_frames import compute_kept_frames_apart
-from graphconv.planning.passes.chains import fuse_chains, fuse_offsets_into_norms
+from graphconv.planning.passes.chains import fuse_chains, fuse_offsets_into_norms, repeat_cheap_work
 from graphconv.planning.passes.concatenation import nest_concatenations, write_in_place
 from graphconv.planning.passes.epilogues import fuse_epilogues
 from graphconv.planning.passes.folding import fold_into_weights
@@ -50,6 +50,7 @@ FUSED = (
     drop_dead_operations,
     fuse_offsets_into_norms,
     fuse_chains,
+    repeat_cheap_work,
     fuse_reductions,
     # Work that no reduction took may now move to its producer, and join that.
     *_PAST_VIEWS,

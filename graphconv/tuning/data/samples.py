@@ -43,7 +43,15 @@ def choices_at_risk(schedule: Schedule) -> list[Choice]:
         problem = choice.operation.problem
         if choice.operation.result in known or not (problem.x.size and problem.w.size and problem.y.size):
             return False
-        return choice.estimate.variant.rounds_operands or problem.result.dtype is DType.FLOAT32
+        # Such as a weight gradient under autocast, of which no more is asked than its operands' type holds.
+        is_lax = (
+            choice.operation.is_weight_gradient
+            and problem.x.dtype.itemsize == 2
+            and choice.tolerance >= problem.default_tolerance
+        )
+        return choice.estimate.variant.rounds_operands or (
+            problem.result.dtype is DType.FLOAT32 and not is_lax
+        )
 
     return list(filter(is_at_risk, schedule.choices))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 
 from graphconv.graph.base import unused_name
 from graphconv.graph.normalizing import norm_statistics
@@ -12,7 +13,7 @@ from graphconv.ir.decompositions import ROWS
 from graphconv.ir.operations import Value
 from graphconv.torch.compiling.arithmetic import apply_row
 from graphconv.torch.compiling.layers import kind_and_settings
-from graphconv.torch.compiling.traced import aten, name_in_layer, require
+from graphconv.torch.compiling.traced import CASTS, aten, example_of, name_in_layer, require
 from graphconv.torch.compiling.training import calls
 from graphconv.torch.compiling.translation import Translation, converts
 from graphconv.torch.operators import (
@@ -41,14 +42,20 @@ def _convolution_gradients(
         "its output padding is a whole stride",
     )
 
-    def convolve(kind: str, operands: Sequence[Value], settings: Settings, role: str) -> Value:
-        return add_to_graph(call.graph, kind, operands, settings, call.device, _name(call, role))
+    def convolve(kind: str, operands: Sequence[Value], settings: Settings, role: str, **more: Any) -> Value:
+        return add_to_graph(call.graph, kind, operands, settings, call.device, _name(call, role), **more)
 
     of_input = of_weight = None
     if needs_weight:
         operands = (dy, call.value(input)) if is_transposed else (call.value(input), dy)
         of_filter = settings._replace(extent=weight_shape[2:])
-        of_weight = convolve(CONV_BACKWARD_WEIGHTS, operands, of_filter, "weight_gradient")
+        of_weight = convolve(
+            CONV_BACKWARD_WEIGHTS,
+            operands,
+            of_filter,
+            "weight_gradient",
+            out_dtype=torch.float32 if _is_widened(call.node) else None,
+        )
     if needs_input and is_transposed:
         of_input = convolve(CONV, (dy, call.value(weight)), settings._replace(extent=()), "data_gradient")
     elif needs_input:
@@ -84,6 +91,12 @@ def _norm_sums(call: Translation, gradient: Any, input: Any, joins_samples: bool
     products = graph.mul(call.value(gradient, torch.float32), factors)
     sums = graph.sum(products, (*[1] * joins_samples, *range(3, rank + 1)), True, name=call.name)
     return graph.reshape(sums, (-1, call.shape(input)[1]))
+
+
+def _is_widened(gradients: fx.Node) -> bool:
+    """Whether the weight's gradient is only cast to float32, as under autocast. It is then never rounded."""
+    readers = [reader for member in gradients.users if member.args[1] == 1 for reader in member.users]
+    return all(each.target in CASTS and example_of(each).dtype == torch.float32 for each in readers)
 
 
 def _name(call: Translation, role: str) -> str:

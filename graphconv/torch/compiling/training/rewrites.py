@@ -14,12 +14,14 @@ from graphconv.torch.compiling.traced import (
     is_fixed,
     is_incoming_gradient,
 )
+from graphconv.torch.compiling.training.calls import norm_sums
 from graphconv.torch.compiling.training.pooling import compare_taps
+from graphconv.torch.compiling.training.portions import bytes_of
 
 
 def rewrite(graph: fx.Graph) -> None:
     backward = backward_nodes(graph)
-    _read_signs_from_results(graph)
+    _read_signs_where_they_are_free(graph)
     compare_taps(graph)
     _keep_wide_gradients(graph, backward)
     for node in reversed(list(graph.nodes)):
@@ -36,17 +38,45 @@ def backward_nodes(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
-def _read_signs_from_results(graph: fx.Graph) -> None:
-    """A leaky ReLU keeps the sign, and the convolution after it saves its result anyway."""
+def _read_signs_where_they_are_free(graph: fx.Graph) -> None:
+    """A ReLU's or a leaky one's gradient needs only signs, which its input and its result both have.
+
+    After a norm they follow from the norm's input, which that one's gradient reads anyway. Elsewhere they are
+    taken from the result, which the next convolution saves.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
+        gradient, source, threshold = node.args
+        result = _without_aliases(source)
+        if result.target is aten.relu.default and threshold == 0 and _follows_a_norm(node, result.args[0]):
+            node.args = gradient, result.args[0], threshold
     for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
         gradient, source, slope, is_result = node.args
-        while isinstance(source, fx.Node) and source.target in (aten.alias.default, aten.detach.default):
-            source = source.args[0]
-        assert isinstance(source, fx.Node)
-        for user in list(source.users):
-            is_its_forward = user.target is aten.leaky_relu.default and (*user.args, 0.01)[1] == slope
-            if is_its_forward and not is_result and isinstance(slope, float) and slope > 0:
-                node.args = gradient, user, slope, True
+        if not isinstance(slope, float) or slope <= 0:
+            continue
+        source = _without_aliases(source)
+        for result in [source] if is_result else list(source.users):
+            if result.target is aten.leaky_relu.default and (*result.args, 0.01)[1] == slope:
+                after_norm = _follows_a_norm(node, result.args[0])
+                node.args = gradient, result.args[0] if after_norm else result, slope, not after_norm
+
+
+def _without_aliases(node: Any) -> fx.Node:
+    while node.target in (aten.alias.default, aten.detach.default):
+        node = node.args[0]
+    assert isinstance(node, fx.Node)
+    return node
+
+
+def _follows_a_norm(gradient: fx.Node, activated: Any) -> bool:
+    """Whether the gradient goes into the sums of a norm whose input alone makes what was `activated`."""
+    casts = (user for user in gradient.users if user.target in CASTS)
+    inputs = {user.args[1] for each in (gradient, *casts) for user in each.users if user.target is norm_sums}
+    while activated not in inputs and is_elementwise(activated := _without_aliases(activated)):
+        large = [each for each in activated.all_input_nodes if 4 * bytes_of(each) > bytes_of(activated)]
+        if len(large) != 1:
+            return False
+        (activated,) = large
+    return activated in inputs
 
 
 def _keep_wide_gradients(graph: fx.Graph, backward: Collection[fx.Node]) -> None:
