@@ -1,7 +1,8 @@
 """Time a layer's three directions as a training step runs them, beside cuDNN, after checking the results.
 
 Both sides have two passes: the forward one, and the two gradients together. The weights are inputs, so
-their transforms are on the clock.
+their transforms are on the clock. The forward pass keeps for the other those that the cost model finds
+worth it, as in a step that has room for them.
 
 python -m benchmarks.directions --set wide narrow large_filter thin
 """
@@ -22,16 +23,21 @@ import graphconv as gcv
 from benchmarks.cases import Case
 from benchmarks.clocks import gpu_seconds
 from benchmarks.layers import CLASSES, WrongResultError, relative_error
-from graphconv.core.problems import Direction
+from graphconv.core.problems import Direction, forward_problem
+from graphconv.graph.keeping import add_kept_transform, offer_kept
 from graphconv.graph.problem_files import ProblemRecord, read_problems
 from graphconv.nodes.launch.launches import KernelLaunch
+from graphconv.planning.options import PlanOptions
+from graphconv.planning.selection.keeping import ways_to_keep
 from graphconv.runtime.cuda.compiler import compile_kernels
 from graphconv.runtime.cuda.work import work_of
+from graphconv.runtime.discovery import resolve_device
 
 Passes = tuple[gcv.Plan, gcv.Plan]
 
 _HEADER = (
-    f"{'layer':<15}{'forward':>9}{'peer':>7}{'backward':>10}{'peer':>7}{'ratio':>7}{'error':>9}  variants"
+    f"{'layer':<15}{'forward':>9}{'peer':>7}{'backward':>10}{'peer':>7}{'ratio':>7}{'error':>9}"
+    f"{'kept, MiB':>11}  variants"
 )
 
 
@@ -42,6 +48,7 @@ class Result:
     peer_seconds: Sequence[float]
     error: float  # the largest of the three
     variants: Sequence[str]
+    kept_bytes: int
 
     @property
     def ratio(self) -> float:
@@ -51,7 +58,8 @@ class Result:
         (forward, backward), (peer_forward, peer_backward) = self.seconds, self.peer_seconds
         return (
             f"{self.layer:<15}{forward * 1e6:>9.0f}{peer_forward * 1e6:>7.0f}{backward * 1e6:>10.0f}"
-            f"{peer_backward * 1e6:>7.0f}{self.ratio:>7.2f}{self.error:>9.1e}  {' '.join(self.variants)}"
+            f"{peer_backward * 1e6:>7.0f}{self.ratio:>7.2f}{self.error:>9.1e}{self.kept_bytes / 2**20:>11.0f}"
+            f"  {' '.join(self.variants)}"
         )
 
 
@@ -59,8 +67,8 @@ def mean_ratio(results: Sequence[Result]) -> float:
     return statistics.geometric_mean(each.ratio for each in results)
 
 
-def plan_passes(layer: ProblemRecord, name: str, device: str) -> Passes:
-    """Each output has the name of the direction that computes it."""
+def plan_passes(layer: ProblemRecord, name: str, device: str, *, keeps: bool = True) -> Passes:
+    """Each output has the name of the direction that computes it, or is an input of the backward pass."""
     dtype, tolerance = CLASSES[name]
     geometry = {key: getattr(layer, key) for key in ("stride", "padding", "dilation", "groups")}
     forward, backward = gcv.Graph(), gcv.Graph()
@@ -68,11 +76,26 @@ def plan_passes(layer: ProblemRecord, name: str, device: str) -> Passes:
     def inputs(graph: gcv.Graph, **shapes: Sequence[int]) -> list[Any]:
         return [graph.input(role, shape, dtype, channels_last=True) for role, shape in shapes.items()]
 
-    y = forward.conv(*inputs(forward, x=layer.x, w=layer.w), **geometry)
-    forward.output("forward", y)
+    sources = dict(zip("xw", inputs(forward, x=layer.x, w=layer.w), strict=True))
+    problem = forward_problem(sources["x"].spec, sources["w"].spec, **geometry)
+    target, gradients = (
+        resolve_device(device, None, "plan"),
+        (Direction.BACKWARD_WEIGHTS, Direction.BACKWARD_DATA),
+    )
+    ways = ways_to_keep(problem, gradients, target, PlanOptions(tolerance=tolerance)) if keeps else []
+    made = {
+        form: add_kept_transform(forward, sources[form.role], problem, form, f"kept_{form.role}")
+        for form in (ways[0].forms if ways else ())
+    }
+    y = forward.conv(*sources.values(), **geometry)
+    for value in (*made.values(), offer_kept(forward, y, made)):
+        forward.output("forward" if value is y else value.name, value)
     x, w, dy = inputs(backward, x=layer.x, w=layer.w, y=y.shape)
-    backward.output("backward_weights", backward.conv_backward_weights(x, dy, layer.w, **geometry))
-    backward.output("backward_data", backward.conv_backward_data(dy, w, layer.x, **geometry))
+    kept = {form: backward.input(value.name, value.shape, value.dtype) for form, value in made.items()}
+    dw = offer_kept(backward, backward.conv_backward_weights(x, dy, layer.w, **geometry), kept)
+    dx = offer_kept(backward, backward.conv_backward_data(dy, w, layer.x, **geometry), kept)
+    backward.output("backward_weights", dw)
+    backward.output("backward_data", dx)
     plan = functools.partial(gcv.plan, device=device, tolerance=tolerance, tuning_store=False)
     return plan(forward), plan(backward)
 
@@ -95,14 +118,17 @@ def measure(layer: ProblemRecord, passes: Passes, options: argparse.Namespace) -
     first = Case.random(layer, dtype, "cuda")
     last = first.in_channels_last()
     ours: list[Any] = []
+    tensors = dict(last.tensors)
     for plan in passes:
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-        ours.append(functools.partial(plan.run, last.inputs_of(plan), workspace=workspace))
+        given = {name: tensors[name] for name in plan._schedule.inputs}
+        ours.append(functools.partial(plan.run, given, workspace=workspace))
+        tensors |= ours[-1]()
     exact, errors = first.in_float64().tensors, {}
     with torch.backends.cudnn.flags(enabled=False):
-        for name, found in (ours[0]() | ours[1]()).items():
-            expected = Case(dataclasses.replace(layer, direction=Direction(name)), exact).pytorch()
-            errors[name] = relative_error(found, expected)
+        for direction in Direction:
+            expected = Case(dataclasses.replace(layer, direction=direction), exact).pytorch()
+            errors[direction.value] = relative_error(tensors[direction], expected)
     if not all(error <= tolerance for error in errors.values()):
         raise WrongResultError(f"{layer.name}: the errors are {errors}, and the tolerance {tolerance:g}")
 
@@ -112,7 +138,10 @@ def measure(layer: ProblemRecord, passes: Passes, options: argparse.Namespace) -
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=options.name == "tf32"):
         times = gpu_seconds([*ours, *peers], options.rounds)
     variants = [choice.variant for plan in passes for choice in plan._schedule.choices]
-    return Result(layer.name, times[:2], [min(times[2::2]), min(times[3::2])], max(errors.values()), variants)
+    kept = sum(each.nbytes for name, each in tensors.items() if name.startswith("kept"))
+    return Result(
+        layer.name, times[:2], [min(times[2::2]), min(times[3::2])], max(errors.values()), variants, kept
+    )
 
 
 def node_times(plan: gcv.Plan) -> str:
@@ -133,13 +162,18 @@ def main() -> int:
     parser.add_argument("--set", nargs="+", required=True, choices=sorted({str(each.set) for each in layers}))
     parser.add_argument("--class", default="bf16", choices=CLASSES, dest="name")
     parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contender")
+    parser.add_argument("--keep-nothing", action="store_true", help="as in a step that has no room for it")
     parser.add_argument("--nodes", action="store_true", help="list each node's measured and predicted µs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results here too")
     options = parser.parse_args()
 
     results: dict[str, list[Result]] = {name: [] for name in options.set}
     try:
-        planned = [(each, plan_passes(each, options.name, "cuda")) for each in layers if each.set in results]
+        planned = [
+            (each, plan_passes(each, options.name, "cuda", keeps=not options.keep_nothing))
+            for each in layers
+            if each.set in results
+        ]
         compile_side_by_side([plan for _, passes in planned for plan in passes])
         for name, found in results.items():
             print(f"\n{name}, {options.name}, in µs, on {torch.cuda.get_device_name()}\n{_HEADER}")

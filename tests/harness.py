@@ -210,4 +210,7 @@ def other_operations(dtype, channels_last):
     resized = graph.interpolate(graph.max_pool(x, 3, stride=2, padding=1), (13, 12), mode="linear")
     graph.output("y", graph.pad(graph.cat([normed, resized], dim=1), (1, 3, -1, 2)))
     graph.output("shares", graph.softmax(x, 1))
+    gain = graph.input("gain", (3, 50))
+    graph.output("square", square := graph.square(gain))
+    graph.output("cube", graph.mul(square, gain))
     return graph

@@ -72,6 +72,41 @@ inline void copy_tile(const Arguments& args, const Tile& tile, Stages& stages) {
   }
 }
 
+// The threads of a quad have two columns each of every eight. They trade words, until each has 16 neighbouring bytes.
+inline void trade_words(unsigned (&words)[4]) {
+#pragma unroll
+  for (int lanes = 1, apart = sizeof(Result) / 2; apart < 4; lanes *= 2, apart *= 2) {
+    const bool is_upper = lane_index() & lanes;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & apart) continue;
+      const unsigned traded = __shfl_xor_sync(WHOLE_WARP, is_upper ? words[low] : words[low + apart], lanes);
+      words[low] = is_upper ? traded : words[low], words[low + apart] = is_upper ? words[low + apart] : traded;
+    }
+  }
+}
+
+// `columns` of the block's columns exist. A sum over samples has one scale for each operand.
+inline void store_weights(const Destination& destination, const Sums& sums, const Row (&rows)[2], int first_column,
+                          int columns) {
+  constexpr int OWN = 16 / sizeof(Result);
+  const int member = lane_index() % 4, own_column = OWN == 8 ? 8 * member : member % 2 * 8 + member / 2 * 4;
+  const int x_exponent = SCALED_CHANNELS ? __ldg(destination.channel_exponents) : 0;
+#pragma unroll
+  for (int first = 0; first < BLOCK_COLUMNS; first += 4 * OWN)
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float values[OWN];
+#pragma unroll
+      for (int index = 0; index < OWN; ++index)
+        values[index] = unscaled(sums[sum_index(row, first / 4 + index)], rows[row].exponent, x_exponent);
+      auto pack = Pack<Result, OWN>::rounded(values);
+      trade_words(pack.words);
+      store_words_if(first < columns & rows[row].offset != NOWHERE,
+                     destination.writer.result + rows[row].offset + first_column + first + own_column, pack.words);
+    }
+}
+
 inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, Stages& stages, WarpMoments&) {
   const Part part(args, tile);
   const int first_row = consumer * ROW_TILES * 64;
@@ -82,8 +117,7 @@ inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, 
     Row rows[2];
     find_rows(args, tile, first_row + 64 * index, part.split * args.split_stride, rows,
               [&](unsigned row) { return Point(0, 0, 0, part.group * args.rows + row); });
-    store_sums(args.destination, totals[index], ROW_TILES - 1 - index, rows, tile.first_column,
-               args.columns - tile.first_column);
+    store_weights(args.destination, totals[index], rows, tile.first_column, args.columns - tile.first_column);
   }
 }
 

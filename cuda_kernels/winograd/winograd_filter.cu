@@ -7,11 +7,13 @@ struct Arguments {
   const Source* w;
   Operand* u;
   int* channel_exponents;
+  const float* peaks;
   TensorStrides w_strides;
   DomainLayout layout;
   Pieces pieces;
   int first_row, filters, padded_filters;
   int own_filters, own_channels;  // of one of w's groups, several of which may lie on the diagonal of one of U's
+  int peak_count, sum_bits, exponent_count;
 };
 
 // One output channel's weights, which stand for U's channels from `first_channel` on. Padding has none.
@@ -102,6 +104,13 @@ inline int filter_exponent(const Arguments& args, const Filter& filter) {
   return scale_exponent((__double2hiint(block_sum(bound)) >> 20) - 1022);
 }
 
+// For ONE_SCALE. Each warp reads all the peaks.
+inline int common_exponent(const Arguments& args) {
+  float peak = 0.0f;
+  for (int index = threadIdx.x % WARP; index < args.peak_count; index += WARP) peak = fmaxf(peak, args.peaks[index]);
+  return scale_exponent((__float_as_int(warp_peak(peak)) >> 23) - 126 + args.sum_bits);
+}
+
 extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const __grid_constant__ Arguments args) {
   await_previous_kernel();
   const int index = args.first_row + blockIdx.x;
@@ -110,7 +119,12 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_filter(const
                       row / args.own_filters * args.own_channels};
 
   float scale = 1.0f;
-  if constexpr (SCALED) {
+  if constexpr (ONE_SCALE) {
+    const int exponent = common_exponent(args);
+    for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < args.exponent_count; at += gridDim.x * blockDim.x)
+      args.channel_exponents[at] = exponent;
+    scale = power_of_two(exponent);
+  } else if constexpr (SCALED) {
     const int exponent = filter_exponent(args, filter);
     if (threadIdx.x == 0) args.channel_exponents[index] = exponent;
     scale = power_of_two(exponent);

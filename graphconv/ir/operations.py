@@ -18,6 +18,7 @@ from graphconv.ir.axis_maps import AxisMap, PadMode, Shift
 from graphconv.ir.expressions import IDENTITY, Expression
 from graphconv.ir.reducers import Stage
 from graphconv.ir.tiles import TileLoop, Track
+from graphconv.numerics.winograd.keeping import KeptForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +71,19 @@ class Convolution(WithEpilogue):
     # How the problem sees the sources and the result; the epilogue's operands are seen as the result is.
     layouts: tuple[AnyLayout | None, ...] = (None, None, None)
     shares_filters: bool = False  # with other convolutions, wherever they transform the weight alike
+    # Transforms of its sources that are there already. A variant may read them, and the result is the same.
+    kept_forms: tuple[KeptForm, ...] = ()
+    kept_operands: tuple[Value, ...] = ()
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return (self.first, self.second, *filter(None, [self.bias]), *self.epilogue_operands)
+        return (
+            self.first,
+            self.second,
+            *filter(None, [self.bias]),
+            *self.epilogue_operands,
+            *self.kept_operands,
+        )
 
     @property
     def is_weight_gradient(self) -> bool:
@@ -169,6 +179,16 @@ class NormStatistics(_OfOneSource):
     groups: int
     eps: float
     joins_samples: bool
+
+
+@dataclass(frozen=True, eq=False)
+class KeptTransform(_OfOneSource):
+    """Winograd's V or U of a forward convolution's source, as bytes that only convolutions can read."""
+
+    kind: ClassVar[str] = "kept_transform"
+
+    problem: ConvProblem  # for its geometry: the source may lie in another order
+    form: KeptForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -380,6 +400,7 @@ Operation = (
     | Elementwise
     | Normalization
     | NormStatistics
+    | KeptTransform
     | Reduction
     | Resampling
     | Pad

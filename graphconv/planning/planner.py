@@ -2,6 +2,7 @@
 
 from graphconv.core.devices import Device
 from graphconv.core.errors import InvalidValueError
+from graphconv.ir.keeping import without_kept_operands
 from graphconv.ir.operations import Program
 from graphconv.planning import passes
 from graphconv.planning.limits.batch import slice_batch
@@ -18,7 +19,8 @@ from graphconv.planning.verifier import verify
 def make_schedule(program: Program, device: Device, options: PlanOptions) -> Schedule:
     if not program.outputs:
         raise InvalidValueError("plan: the graph has no outputs: name one with g.output(name, value)")
-    limit = options.workspace_limit
+    if (limit := options.workspace_limit) is not None:
+        program = without_kept_operands(program)
     try:
         fastest = fastest_schedule(passes.prepare(program, fuse=options.fuse), device, options)
     except TooLargeError:

@@ -10,6 +10,7 @@ from graphconv.ir.operations import (
     Elementwise,
     Expansion,
     Flip,
+    KeptTransform,
     Normalization,
     NormStatistics,
     Operation,
@@ -45,6 +46,8 @@ def _parameters(operation: Operation) -> list[str]:
             return ["offset" if operation.offset else "", groups, _epilogue(operation)]
         case NormStatistics():
             return ["of the batch" if operation.joins_samples else f"{operation.groups} groups"]
+        case KeptTransform():
+            return [f"of {operation.form.role}", f"tiles of {format_shape(operation.form.tile)}"]
         case Reduction():
             return _reduction(operation)
         case Resampling():

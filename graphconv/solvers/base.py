@@ -2,14 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from graphconv.core.devices import MINIMUM_COMPUTE_CAPABILITY, Device
 from graphconv.core.engines import Engine
 from graphconv.core.names import UniqueNames
-from graphconv.core.problems import ConvProblem
-from graphconv.core.tensors import TensorSpec
+from graphconv.core.problems import ConvProblem, Direction
+from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Step
+from graphconv.numerics.winograd.keeping import KeptForm
+
+
+class Kept(NamedTuple):
+    """A transform that lies ready."""
+
+    form: KeptForm
+    values: Buffer
+    exponents: Buffer
+
+    @classmethod
+    def within(cls, memory: Buffer, form: KeptForm, problem: ConvProblem) -> "Kept":
+        values, exponents = form.parts(replace(problem, direction=Direction.FORWARD))
+        places = (values, memory.offset), (exponents, memory.offset + values.nbytes)
+        return cls(form, *(Buffer(memory.name, spec, base=memory.storage, offset=at) for spec, at in places))
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class ConvBuffers:
     y: Buffer
     names: UniqueNames
     keeps_filters: bool = True  # steps that read nothing but the filters will run only once
+    kept: Mapping[str, Kept] = field(default_factory=dict)  # by role, those that the variant `takes`
 
     @property
     def source(self) -> Buffer:
@@ -90,6 +107,15 @@ class Variant(ABC):
     def preparation(self) -> Hashable:
         """Equal, and not None, for variants that may share what they make of a tensor that both read."""
         return None
+
+    @property
+    def keepable_tile(self) -> Shape:
+        """The tile of the kept transforms that it could read, if any."""
+        return ()
+
+    def takes(self, form: KeptForm) -> bool:
+        """Whether it reads such a transform of one of its sources, instead of making its own."""
+        return form.tile == self.keepable_tile
 
     @property
     def reads_gaps(self) -> bool:

@@ -128,7 +128,7 @@ def _compile(
         inference_compiler=functools.partial(compile_aten, part="inference"),
         fw_compiler=functools.partial(compile_aten, part="forward"),
         bw_compiler=lambda *arguments: compile_aten(*arguments, part="backward"),
-        partition_fn=split_joint_graph,
+        partition_fn=functools.partial(split_joint_graph, options),
         decompositions=decompositions(trains=is_training),
         keep_inference_input_mutations=keeps_writes,
     )

@@ -16,6 +16,7 @@ from graphconv.ir.operations import (
     Concatenation,
     Convolution,
     Elementwise,
+    KeptTransform,
     Normalization,
     NormStatistics,
     Operation,
@@ -77,6 +78,8 @@ def evaluate_operation(operation: Operation, values: Mapping[Value, NDArray[Any]
             return np.concatenate([x, *others], operation.axis)
         case TileCopy() | Carry():
             raise InvalidValueError(f"{operation.name} has a result for each tile: follow it with `walk`")
+        case KeptTransform():
+            raise InvalidValueError(f"{operation.name} has no reference: judge the convolutions that read it")
         case Rearrangement():
             if operation.to_channels_first:
                 return operation.layout.to_channels_first(x)

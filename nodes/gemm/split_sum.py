@@ -1,6 +1,7 @@
 """The last stage of a split reduction: the partial results, summed in a fixed order, and the epilogue."""
 
 import ctypes
+import math
 from dataclasses import dataclass
 
 from graphconv.core.devices import Device
@@ -10,11 +11,13 @@ from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.cost import streaming_seconds
 from graphconv.nodes.launch.launches import Launch, kernel_launch
 from graphconv.nodes.launch.result_writer import WriterArguments, WritingNode
+from graphconv.nodes.launch.vectors import aligned_vec_size
 from graphconv.nodes.pointwise.elementwise import loop_nest
 
 _THREADS = 256
 # Threads share an element's partials until there are about this many, enough to fill a large GPU.
-_AMPLE_THREADS = 1 << 18
+_AMPLE_THREADS = 1 << 17
+_VEC_SIZE = 4
 
 
 class _Axis(ctypes.Structure):
@@ -74,8 +77,11 @@ class SplitSum(WritingNode):
         one_partial = TensorSpec(result.shape, partials.dtype, partials.strides[1:])
         axes = loop_nest(one_partial, result)
         pairs = list(zip(one_partial.strides, one_partial.shape, strict=True))
-        ways = 1
-        while ways < _THREADS and 8 * ways <= splits and ways * elements < _AMPLE_THREADS:
+        (size, (_, step)), *slower = axes
+        aligned = aligned_vec_size(self.writer.result, size, *(axis.strides[1] for axis in slower))
+        vec_size = math.gcd(_VEC_SIZE, aligned) if step == 1 and not self.writer.epilogue else 1
+        ways, packs = 1, elements // vec_size
+        while ways < _THREADS and 8 * ways <= splits and ways * packs < _AMPLE_THREADS:
             ways *= 2
         arguments = _Arguments(
             writer=self.writer.arguments,
@@ -93,10 +99,11 @@ class SplitSum(WritingNode):
                 "AXES": len(axes),
                 "MOST_AXES": MOST_AXES,
                 "THREADS": _THREADS,
+                "VEC_SIZE": vec_size,
             },
             arguments,
             {"partials": self.partials, **self.writer.pointers},
-            blocks=ceil_div(elements, _THREADS // ways),
+            blocks=ceil_div(packs, _THREADS // ways),
             block=(_THREADS // ways, ways),
             declarations=self.writer.declaration(1),
         )

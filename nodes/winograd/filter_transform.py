@@ -20,6 +20,7 @@ class _Arguments(ctypes.Structure):
         ("w", ctypes.c_void_p),
         ("u", ctypes.c_void_p),
         ("channel_exponents", ctypes.c_void_p),
+        ("peaks", ctypes.c_void_p),
         ("w_strides", TensorStrides),
         ("layout", DomainLayout),
         ("pieces", Pieces),
@@ -28,6 +29,9 @@ class _Arguments(ctypes.Structure):
         ("padded_filters", ctypes.c_int32),
         ("own_filters", ctypes.c_int32),
         ("own_channels", ctypes.c_int32),
+        ("peak_count", ctypes.c_int32),
+        ("sum_bits", ctypes.c_int32),
+        ("exponent_count", ctypes.c_int32),
     )
 
 
@@ -37,7 +41,11 @@ def _is_channels_first_in_packs(w: TensorSpec) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WinogradFilter(WinogradStage):
-    """Units are the rows of U, over (group, padded output channel). `channel_exponents` has one for each."""
+    """Units are the rows of U, over (group, padded output channel). `channel_exponents` has one for each.
+
+    With w's `peaks`, all rows have one scale, which bounds the sums over U's columns too. It then fills all
+    of `channel_exponents`, however long that is.
+    """
 
     kind = "filter_transform"
 
@@ -45,10 +53,11 @@ class WinogradFilter(WinogradStage):
     u: Buffer
     channel_exponents: Buffer | None
     merged_groups: int = 1  # of w, on the diagonal of each of U's groups; on a GPU only
+    peaks: Buffer | None = None
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        return present(self.w)
+        return present(self.w, self.peaks)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -66,6 +75,11 @@ class WinogradFilter(WinogradStage):
     @property
     def bytes_moved(self) -> int:
         return self.w.spec.nbytes + self.u.spec.nbytes
+
+    @property
+    def sum_bits(self) -> int:
+        """By which a sum over a row or a column of U can exceed its largest term."""
+        return (max(self.u.spec.shape[2:]) - 1).bit_length()
 
     def seconds(self, units: int, device: Device) -> float:
         return cost.filter_seconds(self, units, device)
@@ -89,6 +103,7 @@ class WinogradFilter(WinogradStage):
             "SOURCE_VEC_SIZE": channel_vec_size(_VEC_SIZE, w.shape[1], w),
             "TAPS_TOGETHER": pieces == 1 and _is_channels_first_in_packs(w),
             "THREAD_LIMIT": _THREAD_LIMIT,
+            "ONE_SCALE": self.peaks is not None,
         }
         arguments = _Arguments(
             w_strides=TensorStrides.of(w),
@@ -99,12 +114,15 @@ class WinogradFilter(WinogradStage):
             padded_filters=self.u.spec.shape[2],
             own_filters=w.shape[0] // layout.groups // self.merged_groups,
             own_channels=w.shape[1],
+            peak_count=self.peaks.spec.size if self.peaks else 0,
+            sum_bits=self.sum_bits,
+            exponent_count=self.channel_exponents.spec.size if self.channel_exponents else 0,
         )
         return kernel_launch(
             "winograd_filter",
             constants,
             arguments,
-            {"w": self.w, "u": self.u, "channel_exponents": self.channel_exponents},
+            {"w": self.w, "u": self.u, "channel_exponents": self.channel_exponents, "peaks": self.peaks},
             blocks=span.length,
             block=(threads, 1),
             declarations=self.matrix_declarations("filter"),

@@ -221,7 +221,11 @@ def filter_transform(node: WinogradFilter, memory: Memory, span: Span) -> None:
 
     pieces = np.concatenate([filters[index] for index in _piece_indices(tiling)], axis=2)
     taps = pieces.reshape(node.extent, tiling.pieces * channels, -1)[span.units]
-    if node.channel_exponents is not None:
+    if node.channel_exponents is not None and node.peaks is not None:
+        exponent = exponent_for_peak(np.ldexp(load(memory, node.peaks).max(), node.sum_bits))
+        memory[node.channel_exponents][...] = exponent
+        taps = np.ldexp(taps, exponent)
+    elif node.channel_exponents is not None:
         exponents = exponent_for_peak(finite_peak(taps, 2).sum(axis=1))
         memory[node.channel_exponents][span.units] = exponents
         taps = np.ldexp(taps, exponents.reshape(-1, 1, 1))

@@ -81,6 +81,20 @@ def test_a_hand_written_instance_norm_of_long_rows(channels_last, target):
 
 
 @TARGETS
+@pytest.mark.parametrize(("shape", "axes"), [((3, 24, 50, 41), (1, 3, 4)), ((2, 6, 9, 7), (3, 4))], ids=str)
+def test_two_rows_over_the_same_data_share_their_loads(shape, axes, target):
+    x = normal(shape, "bfloat16", channels_last=True)
+    graph, source = graph_of(x, True)
+    gain, shift = (
+        graph.constant("gain", normal((shape[1], 1, 1))),
+        graph.constant("shift", normal((2, 1, 1, 1, 1))),
+    )
+    graph.output("sums", graph.sum(graph.square(graph.mul(graph.add(source, shift), gain)), axes))
+    assert_matches_reference(graph, outputs_on(target, graph, {"x": x}), {"x": x}, 1e-6)
+    assert gcv.plan(graph, device="h100")._schedule.nodes[0].teams.twins == 2
+
+
+@TARGETS
 @ORDERS
 @pytest.mark.parametrize("dim", [1, -1, None])
 def test_the_first_extreme_is_found_and_a_nan_is_the_extreme(dim, channels_last, target):

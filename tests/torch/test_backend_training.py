@@ -12,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from graphconv.api.plans import plan_graph, schedule_of
 from graphconv.nodes.hopper import convolution
+from graphconv.numerics.winograd.keeping import KeptForm
+from graphconv.planning.selection.keeping import Keeping
 from graphconv.runtime.discovery import resolve_device
 from graphconv.torch.compiling import levels, pipeline
 from graphconv.torch.compiling.planned import PlannedStage
 from graphconv.torch.compiling.traced import device_of, is_random, is_view
-from graphconv.torch.compiling.training import portions
+from graphconv.torch.compiling.training import keeping, portions
 from graphconv.torch.runners import plan_options
 from graphconv.verification.simulation import simulate
 from tests.torch.cases import assert_close, strict_and_fresh  # noqa: F401
@@ -41,18 +43,17 @@ def test_a_unet_with_every_norm_is_one_plan_each_way(device, stages):
     assert all(isinstance(run, PlannedStage) or all(map(is_view, run.stage.nodes)) for run in stages)
 
 
-def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
-    """For its sums, and for its input's gradient. The rest is in epilogues. The plans are simulated."""
-    monkeypatch.setattr(convolution, "FEWEST_POINTS_PER_PART", 0)
-    gpu, passes = resolve_device("h100", None, "test"), []
+@pytest.fixture
+def simulated():
+    """The stages' schedules for an H100, whose simulations take the place of the CPU's plans."""
+    gpu, schedules = resolve_device("h100", None, "test"), []
 
-    def simulated(run, arguments):
+    def simulate_stage(run, arguments):
         if not isinstance(run, PlannedStage):
             return run(arguments)
         call, finishes = run.translated(arguments, torch.device("cpu"))
         schedule = schedule_of(plan_graph(call.graph, gpu, plan_options(gpu, None, "test")))
-        large = (node for node in schedule.nodes if any(each.spec.size == x.numel() for each in node.buffers))
-        passes.append(collections.Counter(node.kind for node in large))
+        schedules.append(schedule)
         given = dict(zip(run.stage.sources, arguments, strict=True))
         tensors = (given[node] if prepare is None else prepare(given[node]) for node, prepare in call.inputs)
         feed = {
@@ -65,18 +66,85 @@ def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch):
         ]
         return [finish(each) if finish else each for finish, each in zip(finishes, results, strict=True)]
 
+    token = pipeline.observer.set(simulate_stage)
+    yield schedules
+    pipeline.observer.reset(token)
+
+
+def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch, simulated):
+    """For its sums, and for its input's gradient. The rest is in epilogues. The plans are simulated."""
+    monkeypatch.setattr(convolution, "FEWEST_POINTS_PER_PART", 0)
     model = nn.Sequential(
         conv(64, 64, bias=False), nn.InstanceNorm2d(64, affine=True), nn.LeakyReLU(),
         conv(64, 64, bias=False), nn.GroupNorm(8, 64), nn.SiLU(), conv(64, 64, bias=False),
     ).to(torch.bfloat16)  # fmt: skip
     x = torch.randn(2, 64, 5, 7).to(torch.bfloat16, memory_format=torch.channels_last)
     model.to(memory_format=torch.channels_last)
-    token = pipeline.observer.set(simulated)
     assert_within_twice_eagers_error(model, x, dtype=None, draws=1, algorithm="implicit_gemm_bf16_wgmma")
-    pipeline.observer.reset(token)
-    forward, backward = passes
+    forward, backward = (
+        collections.Counter(
+            node.kind for node in each.nodes if any(b.spec.size == x.numel() for b in node.buffers)
+        )
+        for each in simulated
+    )
     assert forward == {"implicit_gemm": 3, "elementwise": 2}
     assert backward == {"implicit_gemm": 6, "reduction": 2, "elementwise": 2}
+    # Only the SiLU's gradient is an epilogue. The leaky ReLU's signs come from what the norm reads anyway.
+    assert sum(bool(node.writer.epilogue) for node in simulated[1].nodes if node.kind == "implicit_gemm") == 1
+
+
+@pytest.mark.parametrize(("share", "kept"), [(4, 2), (0.5, 1)])
+def test_transforms_are_kept_for_the_gradients_while_there_is_room(share, kept, monkeypatch, simulated):
+    def ways(problem, *terms):
+        forms = tuple(KeptForm(role, (2, 2), True) for role in "wx")
+        return [Keeping(forms, 1e-5, sum(form.spec(problem).nbytes for form in forms))]
+
+    monkeypatch.setattr(keeping, "planned_device", lambda device: resolve_device("h100", None, "test"))
+    monkeypatch.setattr(keeping, "ways_to_keep", ways)
+    monkeypatch.setattr(keeping, "MOST_SHARE_OF_MEMORY", share)
+    model = nn.Sequential(conv(32, 32), nn.Tanh(), conv(32, 32)).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 32, 4, 4).to(memory_format=torch.channels_last)
+    algorithm = ["winograd_2x2_fp16_m16", "winograd_2x2_fp16_m32_x"]
+    assert_within_twice_eagers_error(model, x, draws=1, algorithm=algorithm)
+    forward, backward = (collections.Counter(node.kind for node in each.nodes) for each in simulated)
+    assert (forward["filter_transform"], forward["input_transform"]) == (2, 2)
+    assert (backward["filter_transform"], backward["input_transform"]) == (2 - kept, 6 - kept)
+    assert all(
+        each.operation.result.dtype == "float32"
+        for each in simulated[1].choices
+        if each.operation.is_weight_gradient
+    )
+
+
+def test_room_goes_to_what_saves_most_for_its_bytes():
+    ways = [[Keeping("wx", 9, 8), Keeping("w", 8, 2)], [Keeping("w", 5, 5)], [Keeping("w", 6, 3)]]
+    assert [[way and way.forms for way in keeping.within_room(ways, room)] for room in (4, 11, 16)] == [
+        ["w", None, None], ["w", "w", "w"], ["wx", "w", "w"],
+    ]  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_pytorch", [False, True])
+def test_a_layer_with_heavy_weights_keeps_their_transform(in_pytorch, monkeypatch):
+    """Also if the forward pass falls back to PyTorch, while the backward pass does not."""
+
+    def note(run, arguments):
+        if isinstance(run, PlannedStage) and in_pytorch and not plans:
+            plans.append(None)
+            return run.run_in_pytorch(arguments)
+        results = run(arguments)
+        plans.extend(plans_among([run]))
+        return results
+
+    monkeypatch.setattr(keeping, "MOST_SHARE_OF_MEMORY", 1)
+    model, plans = conv(1280, 1280).to("cuda", memory_format=torch.channels_last), []
+    x = torch.randn(2, 1280, 32, 32, device="cuda").to(memory_format=torch.channels_last)
+    token = pipeline.observer.set(note)
+    with torch.autograd.set_multithreading_enabled(False):
+        assert_within_twice_eagers_error(model, x, draws=1)
+    pipeline.observer.reset(token)
+    assert any(each.operation.kept_forms for each in schedule_of(plans[-1]).choices)
+    assert "filter_transform" not in {node.kind for node in schedule_of(plans[-1]).nodes}
 
 
 def test_every_geometry(device):

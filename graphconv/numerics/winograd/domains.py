@@ -9,6 +9,7 @@ Scales are powers of two, stored as exponents, so scaling rounds nothing:
 
 A weight gradient sums over tiles, so there x and dy each have one scale. Its M is fp32, and takes no factor.
 Where it reads another direction's V, the tiles of its other tensor make up for V's own scales.
+A U that serves the data gradient too has one scale: see keeping.py.
 
 A stored exponent e means that the data was multiplied by 2^e.
 """

@@ -7,7 +7,7 @@ formed once, and each sum starts from a term that needs no multiplication wherev
 from fractions import Fraction
 from typing import NamedTuple
 
-from graphconv.numerics.winograd.matrices import Matrix, Transform
+from graphconv.numerics.winograd.matrices import Matrix, Transform, reversed_columns
 
 
 class Factors(NamedTuple):
@@ -21,7 +21,13 @@ class Factors(NamedTuple):
 def factors(transform: Transform, role: str) -> Factors:
     """Of the matrix that has `role`."""
     matrix: Matrix = getattr(transform, role)
-    if role in ("output", "filter_gradient"):  # here it is the columns that belong to the points
+    is_last = role in ("output", "filter_gradient")
+    if transform.original:
+        gain, first, second = factors(transform.original, role)
+        return (
+            Factors(gain, first, second[::-1]) if is_last else Factors(gain, reversed_columns(first), second)
+        )
+    if is_last:  # here it is the columns that belong to the points
         halves, butterflies = _split_pairs(_transposed(matrix))
         return Factors(Fraction(1), _transposed(butterflies), _transposed(halves))
     gain = _leading(matrix[0]) if role == "input" else Fraction(1)

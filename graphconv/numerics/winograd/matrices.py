@@ -34,6 +34,7 @@ class Transform:
     input: Matrix  # Bᵀ, size × size
     filter: Matrix  # G, size × r
     output: Matrix  # Aᵀ, m × size
+    original: "Transform | None" = None  # if this one is its mirror image
 
     @property
     def outputs(self) -> int:
@@ -52,12 +53,24 @@ class Transform:
     @property
     def gradient(self) -> Matrix:
         """For a tile of dy: size × m."""
-        return transform(self.taps, self.outputs).filter
+        return self._of_weights.filter
 
     @property
     def filter_gradient(self) -> Matrix:
         """From the summed products to dw: r × size."""
-        return transform(self.taps, self.outputs).output
+        return self._of_weights.output
+
+    @property
+    def _of_weights(self) -> "Transform":
+        plain = transform(self.taps, self.outputs)
+        return plain.mirrored if self.original else plain
+
+    @functools.cached_property
+    def mirrored(self) -> "Transform":
+        """The same convolution, with its inputs, taps and outputs each counted from the other end."""
+        return self.original or Transform(
+            reversed_columns(self.input), reversed_columns(self.filter), self.output[::-1], self
+        )
 
     @functools.cached_property
     def nonzeros(self) -> dict[str, int]:
@@ -111,6 +124,10 @@ def cook_toom(outputs: int, taps: int, points: Sequence[Fraction]) -> Transform:
         filter=_divide_rows(filter_rows, filter_norms),
         output=tuple(zip(*_divide_rows(output_columns, compensation), strict=True)),
     )
+
+
+def reversed_columns(matrix: Matrix) -> Matrix:
+    return tuple(row[::-1] for row in matrix)
 
 
 def _identity(size: int) -> Matrix:

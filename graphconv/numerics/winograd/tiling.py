@@ -113,15 +113,25 @@ class Tiling:
             self, axes=(replace(_UNIT_AXIS, input_size=planes, output_size=planes), *self.axes[1:])
         )
 
+    @property
+    def mirrored(self) -> "Tiling":
+        return replace(
+            self, axes=tuple(replace(axis, transform=axis.transform.mirrored) for axis in self.axes)
+        )
+
+    @property
+    def tile(self) -> Shape:
+        return tuple(axis.transform.outputs for axis in self.axes)
+
     def variant_name(self, domain: str) -> str:
-        tile = "x".join(str(axis.transform.outputs) for axis in self.axes)
+        tile = "x".join(map(str, self.tile))
         # A tile of 1 already says that each tap is a piece.
         is_cut = any(axis.pieces > 1 and axis.transform.outputs > 1 for axis in self.axes)
         return f"winograd_{tile}_{domain}{'_pieces' if is_cut else ''}"
 
     @property
     def tile_outputs(self) -> int:
-        return math.prod(axis.transform.outputs for axis in self.axes)
+        return math.prod(self.tile)
 
     def transform_flops(self, role: str) -> int:
         """The work to apply the matrices of `role` to one tile, axis after axis."""

@@ -15,7 +15,7 @@ from graphconv.nodes.fusion import FusedExpression, broadcast
 from graphconv.nodes.pointwise.operand_copy import OperandCopy
 from graphconv.nodes.pointwise.transposing_copy import TransposingCopy
 from graphconv.planning.lowering.context import LoweringContext
-from graphconv.solvers.base import ConvBuffers, Variant
+from graphconv.solvers.base import ConvBuffers, Kept, Variant
 
 _ADD_BIAS = Expression.of(operand(0) + operand(1))
 
@@ -40,9 +40,14 @@ def lower_convolution(
     epilogue = _epilogue(conv, result, context)
 
     first, copies = _readable(first, conv.problem.sources[0], variant, context)
+    kept = {
+        form.role: Kept.within(context.buffers[value], form, conv.problem)
+        for form, value in zip(conv.kept_forms, conv.kept_operands, strict=True)
+        if variant.takes(form)
+    }
 
     def bare(written: Buffer) -> list[Step]:
-        bound = _bind(conv.problem, (first, second, written), context, keeps_filters)
+        bound = _bind(conv.problem, (first, second, written), context, keeps_filters, kept)
         return copies + variant.lower(bound, in_flight)
 
     if not result.spec.size:
@@ -80,13 +85,16 @@ def _readable(
 
 
 def _bind(
-    problem: ConvProblem, tensors: Sequence[Buffer], context: LoweringContext, keeps_filters: bool
-) -> ConvBuffers:
+    problem: ConvProblem, tensors: Sequence[Buffer], context: LoweringContext, keeps_filters: bool,
+    kept: Mapping[str, Kept],
+) -> ConvBuffers:  # fmt: skip
     roles = dict(zip(problem.direction.roles, tensors, strict=True))
     if not problem.sources[0].lies_like(tensors[0].spec.strides):
         with_gaps: dict[str, Any] = {problem.direction.roles[0]: tensors[0].spec}
         problem = replace(problem, **with_gaps)
-    return ConvBuffers(context.operation, problem, **roles, names=context.names, keeps_filters=keeps_filters)
+    return ConvBuffers(
+        context.operation, problem, **roles, names=context.names, keeps_filters=keeps_filters, kept=kept
+    )
 
 
 def _epilogue(conv: Convolution, result: Buffer, context: LoweringContext) -> FusedExpression:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from dataclasses import replace
 
 from graphconv.core.tensors import MOST_AXES, Shape, TensorSpec
 from graphconv.ir.operations import (
@@ -10,6 +11,7 @@ from graphconv.ir.operations import (
     Concatenation,
     Convolution,
     Elementwise,
+    KeptTransform,
     Normalization,
     NormStatistics,
     Operation,
@@ -28,7 +30,9 @@ from graphconv.planning.lowering.norms import lower_norm, lower_statistics
 from graphconv.planning.lowering.reductions import lower_reduction
 from graphconv.planning.lowering.resampling import lower_pad, lower_resampling
 from graphconv.planning.lowering.tiles import lower_carry, lower_tile_copy
+from graphconv.solvers.base import ConvBuffers, Kept
 from graphconv.solvers.operands.rearranging import split_groups
+from graphconv.solvers.winograd.kept import making_steps
 
 
 def lower_operation(operation: Operation, context: LoweringContext) -> list[Step]:
@@ -47,6 +51,8 @@ def lower_operation(operation: Operation, context: LoweringContext) -> list[Step
             return lower_norm(operation, context)
         case NormStatistics():
             return lower_statistics(operation, x, y, context)
+        case KeptTransform():
+            return _keep(operation, x, y, context)
         case Reduction():
             return lower_reduction(operation, operands, y, context)
         case Resampling():
@@ -65,6 +71,13 @@ def lower_operation(operation: Operation, context: LoweringContext) -> list[Step
         case Rearrangement():
             source = _split(x, operation, is_laid_out=operation.to_channels_first)
             return context.copy(source, _split(y, operation, is_laid_out=not operation.to_channels_first))
+
+
+def _keep(operation: KeptTransform, x: Buffer, y: Buffer, context: LoweringContext) -> list[Step]:
+    problem, form = operation.problem, operation.form
+    problem = replace(problem, x=x.spec) if form.role == "x" else replace(problem, w=x.spec)
+    conv = ConvBuffers(operation.name, problem, x=x, w=x, y=y, names=context.names)
+    return making_steps(conv, Kept.within(y, form, problem), context.device)
 
 
 def _copy_view(view: View, x: Buffer, y: Buffer, context: LoweringContext) -> list[Step]:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from graphconv.core.devices import Device
 from graphconv.core.names import UniqueNames
+from graphconv.core.problems import ConvProblem
 from graphconv.nodes.base import Buffer, Step
 from graphconv.planning.node_fusion.dataflow import Dataflow
 from graphconv.planning.node_fusion.sharing import share_preparations
 from graphconv.planning.selection.choice import Choice, Request
 from graphconv.planning.selection.estimates import Estimate, estimate
 from graphconv.planning.selection.ranking import cheapest_first
-from graphconv.solvers.base import ConvBuffers
+from graphconv.solvers.base import ConvBuffers, Variant
 
 
 class _Pair(NamedTuple):
@@ -67,24 +69,30 @@ def _best_pair(
         for variant in kin[theirs.variant.preparation]:
             own = estimate(request.task, variant, request.constant_filter, None)
             if spare - own.seconds / 2 > (least := best.gain if best else 0):
-                saved = _shared_seconds(request, own, other, theirs, role)
+                saved = _shared_seconds(
+                    request.task.problem,
+                    variant,
+                    other.task.problem,
+                    theirs.variant,
+                    role,
+                    request.task.device,
+                )
                 if saved and (gain := spare - own.seconds + saved) > least:
                     best = _Pair(gain, own, theirs)
     return best
 
 
-def _shared_seconds(request: Request, own: Estimate, other: Request, theirs: Estimate, role: str) -> float:
+@functools.lru_cache(maxsize=1 << 12)
+def _shared_seconds(
+    of_weights: ConvProblem, own: Variant, other: ConvProblem, theirs: Variant, role: str, device: Device
+) -> float:
     """What the real pass saves, on stand-in buffers."""
-    device, names = request.task.device, UniqueNames()
-    shared = Buffer("shared", getattr(request.task.problem, role))
+    names, shared = UniqueNames(), Buffer("shared", getattr(of_weights, role))
     steps: list[Step] = []
-    for problem, variant, common in (
-        (request.task.problem, own.variant, role),
-        (other.task.problem, theirs.variant, other.task.problem.direction.roles[0]),
-    ):
+    for problem, variant, common in ((of_weights, own, role), (other, theirs, other.direction.roles[0])):
         buffers = {each: Buffer(each, getattr(problem, each)) for each in "xwy"} | {common: shared}
         steps += variant.lower(
-            ConvBuffers(problem.direction, problem, names=names, keeps_filters=False, **buffers),
+            ConvBuffers(problem.direction, problem, names=names, keeps_filters=False, kept={}, **buffers),
             variant.units,
         )
     flow = Dataflow(steps, (), names, device)

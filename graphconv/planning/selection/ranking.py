@@ -31,6 +31,9 @@ def cheapest_first(
     beside = surroundings_of(task.neighbourhood, task.device).seconds_beside
 
     def bounds(variant: Variant) -> Iterator[tuple[float, Estimate | None]]:
+        if any(map(variant.takes, task.neighbourhood.conv.kept_forms)):  # which the bounds know nothing of
+            option = estimate(task, variant, keeps_filters, budget)
+            yield cost(option, budget), option
         gain = 1 if budget is None else _GAIN_BY_SLICES
         bare = functools.partial(_bare, task.problem, task.device, variant, keeps_filters)
         seconds, workspace_bytes = bare(variant.units)
@@ -61,7 +64,7 @@ def _bare(
 ) -> tuple[float, int]:
     """Its least time and workspace. It has no epilogue and no neighbours, so layers of one shape share it."""
     buffers = {role: Buffer(role, getattr(problem, role)) for role in "xwy"}
-    conv = ConvBuffers("conv", problem, names=UniqueNames(), keeps_filters=keeps_filters, **buffers)
+    conv = ConvBuffers("conv", problem, names=UniqueNames(), keeps_filters=keeps_filters, kept={}, **buffers)
     ready = {buffers[problem.direction.roles[1]]} if keeps_filters else set()
     _, steps = hoist(variant.lower(conv, in_flight), ready, conv.result)
     may_join = any(node.may_join(device) for step in steps for node in step.nodes)

@@ -1,29 +1,39 @@
 """Staged Winograd on a GPU: one launch a stage, or a loop over slices of tiles when memory is short."""
 
+from dataclasses import replace
+
 from graphconv.core.devices import Device
 from graphconv.core.sizes import ceil_div
+from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.winograd.input_transform import WinogradInput
 from graphconv.nodes.winograd.range_scan import parts_per_sample
 from graphconv.numerics.winograd.domains import Domain
+from graphconv.numerics.winograd.keeping import CHANNEL_MULTIPLE
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.operands.rearranging import with_dense_samples
 from graphconv.solvers.winograd.gemm_engines import GemmEngine
 from graphconv.solvers.winograd.stages import WinogradNodes, build_nodes, input_nodes
 
-# cuBLAS's tensor-core kernels want rows of whole 16-byte units.
-CHANNEL_MULTIPLE = 8
-
 # Below this a launch does next to nothing, and the launches run into the hundreds of thousands.
 _SMALLEST_SLICE = 16
+
+
+def keepable_tile(tiling: Tiling, domain: Domain, device: Device) -> Shape:
+    is_fp16 = domain in (Domain.FP16_M16, Domain.FP16_M32)
+    return tiling.tile if device.is_gpu and is_fp16 and tiling.pieces == 1 else ()
+
+
+def as_kept(tiling: Tiling, conv: ConvBuffers) -> Tiling:
+    return tiling.mirrored if any(each.form.mirrored for each in conv.kept.values()) else tiling
 
 
 def arrange(
     conv: ConvBuffers, tiling: Tiling, domain: Domain, engine: GemmEngine, device: Device, in_flight: int
 ) -> list[Step]:
     steps, nodes = gpu_nodes(conv, tiling, domain, device, in_flight)
-    return steps + stage_steps(nodes, engine.nodes(conv, nodes.gemm))
+    return steps + stage_steps(conv, nodes, engine.nodes(conv, nodes.gemm))
 
 
 def gpu_nodes(
@@ -38,6 +48,7 @@ def gpu_nodes(
     folds: bool = False,
 ) -> tuple[list[Step], WinogradNodes]:
     """The steps that come before the three stages, and the nodes."""
+    tiling, in_flight = as_kept(tiling, conv), tiling.tiles if "x" in conv.kept else in_flight
     rows = ceil_div(tiling.tiles, ceil_div(tiling.tiles, max(in_flight, _SMALLEST_SLICE)))
     steps, transform = input_stage(
         conv,
@@ -50,7 +61,7 @@ def gpu_nodes(
         folds=folds,
     )
     nodes = build_nodes(conv, tiling, domain, transform, channel_multiple=channel_multiple, folds=folds)
-    return [Step.whole(nodes.filter), *steps], nodes
+    return steps if "w" in conv.kept else [Step.whole(nodes.filter), *steps], nodes
 
 
 def input_stage(
@@ -64,7 +75,10 @@ def input_stage(
     halves_once: bool = False,
     folds: bool = False,
 ) -> tuple[list[Step], WinogradInput]:
-    """The input's transform, after the steps that find its scales."""
+    """The input's transform, after the steps that find its scales. Where V is kept, it has run already."""
+    if kept := conv.kept.get("x"):
+        _, transform = input_nodes(conv, tiling, domain, rows=rows, channel_multiple=channel_multiple)
+        return [], replace(transform, v=kept.values, tile_exponents=kept.exponents)
     # A tile finds its own scale only if one block sees all of it.
     scans = domain.is_scaled and (tiling.pieces > 1 or not conv.problem.x.channels_last)
     conv, steps = with_dense_samples(conv, device) if scans else (conv, [])
@@ -81,9 +95,10 @@ def input_stage(
     return [*steps, Step.whole(scan)] if scan else steps, transform
 
 
-def stage_steps(nodes: WinogradNodes, gemm: tuple[Node, ...]) -> list[Step]:
+def stage_steps(conv: ConvBuffers, nodes: WinogradNodes, gemm: tuple[Node, ...]) -> list[Step]:
     rows = nodes.gemm.m.spec.shape[2]
     if rows < nodes.gemm.rows:
         return [Step((nodes.input, *gemm, nodes.output), rows)]
     # Apart, the stages let y take the place of x or V.
-    return [Step.whole(nodes.input), Step(gemm, rows), Step.whole(nodes.output)]
+    transform = [] if "x" in conv.kept else [Step.whole(nodes.input)]
+    return [*transform, Step(gemm, rows), Step.whole(nodes.output)]

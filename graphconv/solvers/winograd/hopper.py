@@ -7,6 +7,7 @@ from graphconv.core.devices import Device
 from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import round_up
+from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Step
 from graphconv.nodes.hopper.batched_gemm import Fold, HopperBatchedGemm
 from graphconv.nodes.hopper.config import BLOCK_COLUMNS, MOST_STAGE_TERMS, GemmTile, not_hopper
@@ -69,6 +70,13 @@ class HopperStaged(TiledVariant[GemmTile]):
         return self.tiling
 
     @property
+    def keepable_tile(self) -> Shape:
+        """Kept transforms have fewer channels of padding."""
+        channels = self.problem.group_in_channels, self.problem.group_out_channels
+        is_whole = not any(each % _CHANNEL_MULTIPLE for each in channels)
+        return gpu.keepable_tile(self.tiling, self.domain, self.device) if is_whole else ()
+
+    @property
     def reads_gaps(self) -> bool:
         return True
 
@@ -95,7 +103,7 @@ class HopperStaged(TiledVariant[GemmTile]):
             tile=self.tile,
             processors=self.device.processors,
         )
-        return steps + gpu.stage_steps(nodes, (gemm,))
+        return steps + gpu.stage_steps(conv, nodes, (gemm,))
 
 
 def hopper_variants(

@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div, round_up
-from graphconv.core.tensors import TensorSpec
+from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.gemm.batched_gemm import BatchedGemm
 from graphconv.nodes.winograd.input_transform import Counterpart, WinogradInput
 from graphconv.nodes.winograd.least_exponent import LeastExponent
 from graphconv.nodes.winograd.weight_gradient import WinogradWeightGradient
 from graphconv.numerics.winograd.error_model import predicted_weight_error, with_spread
+from graphconv.numerics.winograd.keeping import CHANNEL_MULTIPLE
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.operands.data_gradient import as_forward
@@ -48,6 +49,10 @@ class SharedWeightGradient(WinogradVariant):
         return self.tiling
 
     @property
+    def keepable_tile(self) -> Shape:
+        return gpu.keepable_tile(self.tiling, self.domain, self.device) if self.windows == "x" else ()
+
+    @property
     def error(self) -> float:
         run = self.tiling.tiles // self._chunks
         error = predicted_weight_error(self.tiling, self.domain, run, self.problem.w.dtype, self.device)
@@ -67,7 +72,7 @@ class SharedWeightGradient(WinogradVariant):
         return next(chunks for chunks in range(wanted, 0, -1) if tiles % chunks == 0)
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
-        tiling, of_dy = self.tiling, self.windows == "dy"
+        tiling, of_dy = gpu.as_kept(self.tiling, conv), self.windows == "dy"
         forward = replace(conv, problem=windowed_problem(conv.problem, self.windows))
         if of_dy:
             forward = replace(forward, x=conv.y, y=conv.x)
@@ -81,7 +86,7 @@ class SharedWeightGradient(WinogradVariant):
             exponents=windows.tile_exponents,
             least=conv.new_buffer("V_least_scale", TensorSpec.dense((1,), DType.INT32)),
         )
-        columns = round_up(forward.problem.group_out_channels, gpu.CHANNEL_MULTIPLE)
+        columns = round_up(forward.problem.group_out_channels, CHANNEL_MULTIPLE)
         shape = (tiling.positions, conv.problem.groups, tiling.tiles, columns)
         tiles = WinogradInput(
             operation=conv.operation,
@@ -107,7 +112,7 @@ class SharedWeightGradient(WinogradVariant):
             gradient_exponents=tiles.tile_exponents,
         )
         sums = tuple(node for gemm in gemms for node in self.gemm.nodes(conv, gemm))
-        steps += map(Step.whole, (windows, least, scan, tiles))
+        steps += map(Step.whole, (*[windows] * ("x" not in conv.kept), least, scan, tiles))
         return [*steps, Step(sums, gemms[0].extent), Step.whole(output)]
 
     def _products(self, conv: ConvBuffers, v: Buffer, d: Buffer) -> tuple[Buffer, list[BatchedGemm]]:

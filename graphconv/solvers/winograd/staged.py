@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem, Direction
+from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Step
 from graphconv.numerics.winograd.candidates import LARGEST_TRANSFORM, MOST_PIECES, candidate_tilings
 from graphconv.numerics.winograd.domains import Domain
@@ -49,6 +50,10 @@ class Forward(WinogradVariant):
     @property
     def preparation(self) -> Hashable:
         return self.tiling
+
+    @property
+    def keepable_tile(self) -> Shape:
+        return gpu.keepable_tile(self.tiling, self.domain, self.device)
 
     @property
     def reads_gaps(self) -> bool:

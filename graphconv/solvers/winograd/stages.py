@@ -85,6 +85,8 @@ def build_nodes(
     channel_exponents = None
     if domain.is_scaled:
         channel_exponents = conv.new_buffer("U_scales", TensorSpec.dense((groups * columns,), DType.INT32))
+    if kept := conv.kept.get("w"):
+        u, channel_exponents = kept.values, kept.exponents.view((groups * columns,), (1,))
 
     return WinogradNodes(
         filter=WinogradFilter(

@@ -14,11 +14,11 @@ from graphconv.nodes.winograd.range_scan import RangeScan, parts_per_sample
 from graphconv.nodes.winograd.weight_gradient import WinogradWeightGradient
 from graphconv.numerics.summation import run_length
 from graphconv.numerics.winograd.domains import Domain
+from graphconv.numerics.winograd.keeping import CHANNEL_MULTIPLE
 from graphconv.numerics.winograd.tiling import Tiling
 from graphconv.solvers.base import ConvBuffers
 from graphconv.solvers.winograd import cpu
 from graphconv.solvers.winograd.gemm_engines import GemmEngine
-from graphconv.solvers.winograd.gpu import CHANNEL_MULTIPLE
 
 # The most tiles in a GPU's chunk, past which the sum's own error would outweigh the domain's.
 # An fp16 M is not offered: no scale known beforehand both holds the worst sum and keeps a usual one's bits.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphconv.graph.keeping import offer_kept
 from graphconv.ir.operations import Value
 from graphconv.torch.compiling import whole_calls
 from graphconv.torch.compiling.traced import aten, example_of, is_fixed, require
@@ -25,7 +26,8 @@ def _operator(kind: str, call: Translation, input: Any, weight: Any, bias: Any, 
     if bias is not None:
         operands.append(call.value(bias))
     settings = Settings.of(arguments[: len(Settings._fields)])
-    return add_to_graph(call.graph, kind, operands, settings, call.device, call.layer)
+    result = add_to_graph(call.graph, kind, operands, settings, call.device, call.layer)
+    return offer_kept(call.graph, result, call.kept.get(weight, {}))
 
 
 def kind_and_settings(

@@ -17,6 +17,7 @@ from graphconv.graph import Graph
 from graphconv.graph.base import declare_input, unused_name
 from graphconv.graph.decomposing import cast, laid_out
 from graphconv.ir.operations import Convolution, Operation, Value
+from graphconv.numerics.winograd.keeping import KeptForm
 from graphconv.planning.passes.memory_order import FEWEST_CHANNELS_LAST
 from graphconv.torch.compiling.traced import (
     NAME,
@@ -91,6 +92,7 @@ class Translation:
         self.data_device = device if has_data else torch.device("meta")
         self.inputs: list[Input] = []
         self.origins: dict[str, tuple[fx.Node, str]] = {}  # each value's node, and an Origin's ending
+        self.kept: dict[fx.Node, dict[KeptForm, Value]] = {}  # the transforms that come with a weight
         self._outside, self._variables = outside, variables
         # Numbers, and tensors whose data is known. A tuple of either stands for several results.
         self._known = {
@@ -202,6 +204,14 @@ class Translation:
         """In `dtype`, and by default in the operand's own type, if that is one of ours."""
         value, dtype = self.stored(operand), dtype or example_of(operand).dtype
         return self.as_type(value, dtype) if dtype in FLOAT_TYPES else value
+
+    def raw_bytes(self, operand: fx.Node) -> Value:
+        """Of an int8 tensor that stands for no numbers."""
+        if operand not in self._values:
+            self.inputs.append(Input(operand, None))
+            self._values[operand] = self.graph.input(self._name_of(operand), self.shape(operand), DType.INT8)
+        value: Value = self._values[operand]
+        return value
 
     def optional(self, operand: object) -> Value | None:
         return None if operand is None else self.value(operand)

@@ -23,6 +23,7 @@ from graphconv.torch.compiling.traced import (
     require,
     tensors_of,
 )
+from graphconv.torch.compiling.training import kept
 from graphconv.torch.compiling.training.decompositions import training_decompositions
 from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
 from graphconv.torch.compiling.translation import CONVERTERS, Converter, Translation
@@ -58,7 +59,11 @@ def is_convolution(node: fx.Node) -> bool:
 
 def is_free(node: fx.Node) -> bool:
     """Whether each reader may as well work it out for itself: a view, a fill or a comparison."""
-    return is_view(node) or node.target in FILLS or [each.dtype for each in tensors_of(node)] == [torch.bool]
+    return (
+        is_view(node)
+        or node.target in (*FILLS, kept.with_transforms)
+        or [each.dtype for each in tensors_of(node)] == [torch.bool]
+    )
 
 
 def refusal(node: fx.Node, options: Options) -> str | None:
@@ -77,6 +82,8 @@ def _is_elementwise(target: object) -> bool:
 def _try(node: fx.Node, options: Options) -> None:
     if is_size(node):
         hinted(example_of(node))
+        return
+    if node.target in kept.OPERATORS:  # they are there only for convolutions that plans take
         return
     converter, device = converter_of(node.target), device_of(node)
     require(converter and device, "graphconv has no such operation")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.core.devices import Device
-from graphconv.ir.operations import Convolution, Program, Value
+from graphconv.ir.keeping import given, kept_transform
+from graphconv.ir.operations import Convolution, Operation, Program, Value
 from graphconv.numerics import convolution
 from graphconv.planning.assembly import assemble
 from graphconv.planning.selection.choice import Choice
@@ -72,6 +73,7 @@ def measure(trials: Sequence[tuple[Yardstick, Variant]], device: Device) -> list
     inputs: dict[Value, NDArray[Any]] = {}
     operands: dict[Sample, tuple[Value, Value]] = {}
     choices: dict[int, Choice] = {}
+    transforms: list[Operation] = []
     for index, (yardstick, variant) in enumerate(trials):
         sample, problem = yardstick.sample, yardstick.sample.problem
         if (namesake := _namesake(variant, sample, device)) is None:
@@ -82,10 +84,14 @@ def measure(trials: Sequence[tuple[Yardstick, Variant]], device: Device) -> list
             )
             operands[sample], inputs[first], inputs[second] = (first, second), sample.first, sample.second
         conv = Convolution(f"y{index}", problem, *operands[sample], Value(f"y{index}", problem.result))
+        for form in sample.choice.operation.kept_forms:
+            if form.role == "w" and variant.takes(form):  # a kept U has other scales than a variant's own
+                transforms.append(kept_transform(f"u{index}", conv.second, problem, form))
+                conv = given(conv, {form: transforms[-1].result})
         task = Task(Neighbourhood.of(conv), device)
         request = replace(sample.choice.request, task=task)
         choices[index] = Choice(conv, request, estimate_at(task, namesake, False, namesake.units))
-    results = _run(list(choices.values()), inputs, device) if choices else {}
+    results = _run(transforms, list(choices.values()), inputs, device) if choices else {}
     return [
         yardstick.error(results[f"y{index}"]) if index in choices else None
         for index, (yardstick, _) in enumerate(trials)
@@ -102,9 +108,13 @@ def _namesake(variant: Variant, sample: Sample, device: Device) -> Variant | Non
     return min(named, key=lambda other: other.engine != variant.engine, default=None)
 
 
-def _run(choices: list[Choice], inputs: dict[Value, NDArray[Any]], device: Device) -> dict[str, NDArray[Any]]:
+def _run(
+    transforms: list[Operation], choices: list[Choice], inputs: dict[Value, NDArray[Any]], device: Device
+) -> dict[str, NDArray[Any]]:
     convolutions = tuple(choice.operation for choice in choices)
-    program = Program(tuple(inputs), (), convolutions, {conv.name: conv.result for conv in convolutions})
+    program = Program(
+        tuple(inputs), (), (*transforms, *convolutions), {conv.name: conv.result for conv in convolutions}
+    )
     schedule = assemble(program, device, choices)
     signature = Signature(schedule)
     arguments = signature.bind({value.name: array for value, array in inputs.items()}, None, None)

@@ -22,6 +22,7 @@ FORWARD = {
 TRANSPOSED = {
     "a vocoder's, transposed": ((2, 64, 101), (64, 48, 16), {"stride": 8, "padding": 4}),
     "phases of unequal taps": ((3, 32, 9, 13), (32, 32, 3, 5), {"stride": 2, "padding": 1}),
+    "rows without a tap": ((3, 32, 9, 13), (32, 32, 1, 3), {"stride": (2, 1)}),
     "unstrided": ((2, 32, 9, 13), (32, 64, 3, 3), {"dilation": 2}),
 }
 

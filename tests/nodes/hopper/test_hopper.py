@@ -128,6 +128,8 @@ PHASED = {
     "one tap in each phase": ((2, 32, 8, 6, 10), (64, 32, 2, 2, 2), {"stride": 2}),
     "phases of one, two and four taps": ((25, 96, 45, 40), (32, 96, 3, 3), {"stride": 2, "padding": 1}),
     "a late phase, and no window": ((3, 32, 9, 13), (32, 32, 2, 2), {"stride": 2, "padding": 1}),
+    "phases without a tap": ((25, 96, 45, 40), (64, 96, 1, 1), {"stride": 2}),
+    "late phases without a tap": ((3, 32, 14, 13), (32, 32, 2, 1), {"stride": (4, 3), "padding": (3, 1)}),
     "a vocoder's": ((2, 320, 808), (48, 320, 16), {"stride": 8, "padding": 4}),
     "a stride above the copy engine's": ((2, 40, 500), (64, 40, 23), {"stride": 10, "padding": ((17, 2),)}),
     "dilated where not strided": (

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from graphconv.graph.base import unused_name
+from graphconv.graph.keeping import offer_kept
 from graphconv.graph.normalizing import norm_statistics
 from graphconv.ir.decompositions import ROWS
 from graphconv.ir.operations import Value
@@ -43,7 +44,8 @@ def _convolution_gradients(
     )
 
     def convolve(kind: str, operands: Sequence[Value], settings: Settings, role: str, **more: Any) -> Value:
-        return add_to_graph(call.graph, kind, operands, settings, call.device, _name(call, role), **more)
+        result = add_to_graph(call.graph, kind, operands, settings, call.device, _name(call, role), **more)
+        return offer_kept(call.graph, result, call.kept.get(weight, {}))
 
     of_input = of_weight = None
     if needs_weight:

@@ -46,21 +46,21 @@ def _read_signs_where_they_are_free(graph: fx.Graph) -> None:
     """
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         gradient, source, threshold = node.args
-        result = _without_aliases(source)
+        result = without_aliases(source)
         if result.target is aten.relu.default and threshold == 0 and _follows_a_norm(node, result.args[0]):
             node.args = gradient, result.args[0], threshold
     for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
         gradient, source, slope, is_result = node.args
         if not isinstance(slope, float) or slope <= 0:
             continue
-        source = _without_aliases(source)
+        source = without_aliases(source)
         for result in [source] if is_result else list(source.users):
             if result.target is aten.leaky_relu.default and (*result.args, 0.01)[1] == slope:
                 after_norm = _follows_a_norm(node, result.args[0])
                 node.args = gradient, result.args[0] if after_norm else result, slope, not after_norm
 
 
-def _without_aliases(node: Any) -> fx.Node:
+def without_aliases(node: Any) -> fx.Node:
     while node.target in (aten.alias.default, aten.detach.default):
         node = node.args[0]
     assert isinstance(node, fx.Node)
@@ -71,7 +71,7 @@ def _follows_a_norm(gradient: fx.Node, activated: Any) -> bool:
     """Whether the gradient goes into the sums of a norm whose input alone makes what was `activated`."""
     casts = (user for user in gradient.users if user.target in CASTS)
     inputs = {user.args[1] for each in (gradient, *casts) for user in each.users if user.target is norm_sums}
-    while activated not in inputs and is_elementwise(activated := _without_aliases(activated)):
+    while activated not in inputs and is_elementwise(activated := without_aliases(activated)):
         large = [each for each in activated.all_input_nodes if 4 * bytes_of(each) > bytes_of(activated)]
         if len(large) != 1:
             return False

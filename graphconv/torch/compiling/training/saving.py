@@ -22,8 +22,10 @@ from graphconv.torch.compiling.traced import (
 )
 from graphconv.torch.compiling.training.calls import norm_sums
 from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
+from graphconv.torch.compiling.training.keeping import keep_transforms
 from graphconv.torch.compiling.training.portions import bytes_of
 from graphconv.torch.compiling.training.rewrites import backward_nodes, rewrite
+from graphconv.torch.options import Options
 
 # An operand with less than this part of the result's bytes is not worth a thought.
 _SMALL_SHARE = 8
@@ -34,11 +36,14 @@ _LOGIC = (aten.logical_and, aten.logical_or, aten.logical_not, aten.bitwise_and,
 
 
 def split_joint_graph(
-    joint: fx.GraphModule, examples: Sequence[Any], *, num_fwd_outputs: int, **keywords: Any
+    options: Options, joint: fx.GraphModule, examples: Sequence[Any], *, num_fwd_outputs: int, **keywords: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Into the forward and the backward graph."""
     rewrite(joint.graph)
-    for node, policy in _policies(joint.graph).items():
+    saved = _read_by_gradients(joint.graph)
+    policies = _policies(joint.graph, saved)
+    keep_transforms(joint.graph, saved, options)
+    for node, policy in policies.items():
         if "recompute" not in node.meta:
             # The number is that of a checkpoint, and comes before all of the model's own.
             node.meta |= {"recompute": policy, "ac_graph_id": -1}
@@ -53,14 +58,19 @@ def split_joint_graph(
     return forward, backward
 
 
-def _policies(graph: fx.Graph) -> dict[fx.Node, CheckpointPolicy]:
+def _read_by_gradients(graph: fx.Graph) -> set[fx.Node]:
+    """Of the forward pass, by those of convolutions and norms."""
+    backward = backward_nodes(graph)
+    readers = (node for node in backward if node.target in (CONVOLUTION_GRADIENTS, norm_sums))
+    return {_stored_source(source) for node in readers for source in node.all_input_nodes} - backward
+
+
+def _policies(graph: fx.Graph, saved: set[fx.Node]) -> dict[fx.Node, CheckpointPolicy]:
     """What gradients of convolutions and norms read is saved. Elementwise work on just that is done again.
 
     It joins an epilogue in the backward plan, and spares the forward plan a result to store.
     """
     backward = backward_nodes(graph)
-    readers = (node for node in backward if node.target in (CONVOLUTION_GRADIENTS, norm_sums))
-    saved = {_stored_source(source) for node in readers for source in node.all_input_nodes}
     at_hand, policies = {*saved, *graph.find_nodes(op="placeholder")}, {}
     for node in graph.nodes:
         if node in backward or node.op != "call_function" or not isinstance(example_of(node), Tensor):
