@@ -21,9 +21,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const __grid_constant__ Arguments args) {
   await_previous_kernel();
-  // From the end, which the kernel before has left in L2, to the start, where the next one begins.
-  const Index block = gridDim.x - 1 - blockIdx.x;
-  const Index first = Index(args.first) + (block * PACKS * THREADS + threadIdx.x) * VEC_SIZE;
+  const Index first = Index(args.first) + (Index(blockIdx.x) * PACKS * THREADS + threadIdx.x) * VEC_SIZE;
   const Index end = args.end;
 
   // Beyond the end the last pack is loaded again and dropped, so that no load waits behind a branch.

@@ -41,6 +41,10 @@ class Executor(ABC):
     def run(self, arguments: Arguments, stream: Any) -> dict[str, Any]:
         """Every output: the arrays given by out=, and new ones of the leader's kind for the rest."""
 
+    def for_another_caller(self) -> "Executor":
+        """The same plan, for a front end whose arrays tend to lie where they lay in its last call."""
+        return self
+
     @abstractmethod
     def with_probes(self, probes: "Probes") -> "tuple[Executor, Readout]":
         """One that runs the probes' steps, with this one's constants and in its workspace."""

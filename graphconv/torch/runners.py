@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from graphconv.api.guarding import Guard
 from graphconv.api.plans import Plan, options_of, plan_graph, schedule_of, started
@@ -22,6 +25,7 @@ from graphconv.planning.selection.precedents import Precedents
 from graphconv.runtime.discovery import resolve_device
 from graphconv.runtime.executor import Executor
 from graphconv.runtime.timings import Timings
+from graphconv.torch.tensors import picker
 from graphconv.torch.workspaces import new_workspace, spare_bytes, workspace_of
 
 if TYPE_CHECKING:
@@ -83,7 +87,7 @@ class Runner:
             # A plan's constants come from the driver, and PyTorch's allocator may sit on idle memory.
             torch.cuda.empty_cache()
             schedule, executor = started(plan)
-        self._current = plan, executor
+        self._current = plan, executor.for_another_caller() if like else executor
         # The plan has the names of the graph that it was first made from, and `own_names` this one's.
         own = [value.name for value in snapshot(graph).values]
         self.value_names: list[str] = like.value_names if like else own
@@ -92,7 +96,8 @@ class Runner:
         self._guard = Guard(plan, self.own_names) if checks_data else None
         self._device, self._is_cpu = device, is_cpu
         self._inputs = [buffer.spec for buffer in schedule.inputs.values()]
-        self._untrusted: list[int] | None = None
+        self._untrusted = picker(range(len(self._inputs)))
+        self._good_strides: list[tuple[int, ...]] | None = None  # of those, in a call that needed no copy
         self._outputs = [
             (buffer.spec.shape, buffer.spec.strides, getattr(torch, buffer.spec.dtype))
             for buffer in schedule.outputs.values()
@@ -111,29 +116,43 @@ class Runner:
         """These inputs will always have the strides and flags that they have now."""
         specs = self._inputs
         ready = {index for index, tensor in inputs.items() if _as_planned(tensor, specs[index]) is tensor}
-        self._untrusted = [index for index in range(len(specs)) if index not in ready] if ready else None
+        self._untrusted = picker([index for index in range(len(specs)) if index not in ready])
 
     def __call__(self, tensors: Sequence[Tensor], calls: int = 1) -> list[Tensor]:
         """The outputs from the inputs, both in the graph's order. The guard counts it as so many `calls`."""
         device, guard = self._device, self._guard
-        if self._untrusted is None or math.gcd(*map(Tensor.data_ptr, tensors)) % POINTER_ALIGNMENT:
-            inputs = list(map(_as_planned, tensors, self._inputs))
-        else:
-            inputs = list(tensors)
-            for index in self._untrusted:
-                inputs[index] = _as_planned(inputs[index], self._inputs[index])
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in self._outputs
-        ]
+        inputs = self._as_planned(tensors)
+        if self._is_cpu or torch._C._cuda_getDevice() != device.index:
+            outputs = [
+                torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                for shape, strides, dtype in self._outputs
+            ]
+        else:  # as Inductor does, past the dispatcher
+            outputs = list(itertools.starmap(_empty_strided_cuda, self._outputs))
         run = self._run_on_cpu if self._is_cpu else self._run_on_gpu
         # A check reads results on the host, which a capture forbids. It stays due.
         if guard and guard.is_due(calls) and (self._is_cpu or not torch.cuda.is_current_stream_capturing()):
             guard.run(functools.partial(run, inputs, outputs))
-            self._current = guard.plan, started(guard.plan)[1]
+            if guard.plan is not self.plan:
+                self._current = guard.plan, started(guard.plan)[1]
         else:
             run(inputs, outputs, *self._current)
         return outputs
+
+    def _as_planned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A training step hands over hundreds, so the usual case takes no loop in Python."""
+        doubted = self._untrusted(tensors)
+        strides = list(map(Tensor.stride, doubted))
+        is_lazy = any(map(Tensor.is_neg, doubted)) or any(map(Tensor._is_zerotensor, doubted))
+        if (
+            not (is_lazy or math.gcd(*map(Tensor.data_ptr, tensors)) % POINTER_ALIGNMENT)
+            and strides == self._good_strides
+        ):
+            return list(tensors)
+        inputs = list(map(_as_planned, tensors, self._inputs))
+        if all(map(operator.is_, self._untrusted(inputs), doubted)):
+            self._good_strides = strides
+        return inputs
 
     def timings(self, tensors: Sequence[Tensor], repeats: int, labels: Mapping[str, str]) -> Timings:
         """Of the plan's nodes, on these inputs. It takes no workspace beside the one that all plans share."""

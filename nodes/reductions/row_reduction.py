@@ -62,7 +62,7 @@ class RowReduction(Node):
 
     With `parts` above 1, on a GPU, y has one more axis at its front. It gets the totals of so many parts of
     each row, where those of a mean are already divided by the whole length. The parts take the row's rounds
-    in turn, so that the launch passes through memory once, and leaves its end in the cache.
+    in turn.
     """
 
     kind = "reduction"

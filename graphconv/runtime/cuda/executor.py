@@ -105,6 +105,12 @@ class CudaExecutor(Executor):
                 recording.replay(stream, addresses)
                 self._gpu.note_run(stream)
 
+    def for_another_caller(self) -> Executor:
+        """Its graphs are its own, so their kernels keep pointing at that caller's arrays."""
+        own = copy.copy(self)
+        own._recordings = {}
+        return own
+
     def with_probes(self, probes: Probes) -> tuple[Executor, Readout]:
         probed = copy.copy(self)
         probed._work, probed._own_recording, probed._recordings = work_of(probes.steps), None, {}

@@ -1,6 +1,7 @@
 """Launches recorded once as a CUDA graph, and replayed on any stream with any arrays."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ from graphconv.nodes.launch.launches import KernelLaunch
 from graphconv.runtime.array_views import DEFAULT_STREAM
 from graphconv.runtime.cuda.binding import Setter, bound_arguments, setters
 from graphconv.runtime.cuda.contexts.with_bindings import launch_kernel
-from graphconv.runtime.cuda.driver import RELAXED_CAPTURE
+from graphconv.runtime.cuda.driver import RELAXED_CAPTURE, beside_captures
 from graphconv.runtime.cuda.launcher import Launcher
 from graphconv.runtime.cuda.overlap import predecessors
 from graphconv.runtime.cuda.status import checked
 from graphconv.runtime.cuda.work import Work
 
+_MOST_SIBLINGS = 4
 _INTO_THE_GRAPH = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
 _KERNEL_NODE = api.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 _REPLACE_DEPENDENCIES = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
@@ -58,6 +60,7 @@ class _MovableKernel:
 
 class Recording:
     """The `movable` buffers get an address at each replay; the rest keep the ones they were recorded with.
+    A library's launch cannot be given others, so where a buffer of one moves, a sibling is recorded.
 
     If it `overlaps`, small launches of independent branches run side by side. With `marks`, one event more
     than there is work, each launch lies between two of them, and none starts early or beside another.
@@ -81,6 +84,13 @@ class Recording:
         stream = gpu.stream.handle
         self._addresses: Sequence[int] = [addresses[buffer] for buffer in movable]
         self._kernels: list[_MovableKernel] = []
+        of_libraries = (item for item in work if not isinstance(item.launch, KernelLaunch))
+        pinned = {buffer for item in of_libraries for buffer in (*item.reads, *item.writes)}
+        self._pinned = {slot: addresses[buffer] for buffer, slot in slots.items() if buffer in pinned}
+        self._gpu, self._siblings = gpu, dict[tuple[int, ...], Recording]()
+        self._record_sibling = functools.partial(
+            Recording, launcher, work, movable=movable, afterwards=afterwards, overlaps=overlaps
+        )
         waits = predecessors(work, addresses, gpu.processors if overlaps else 0)
         self._movable, self._recorded_addresses, self._starts_early = (
             movable,
@@ -114,6 +124,9 @@ class Recording:
     def replay(self, stream: Any, addresses: Sequence[int] = ()) -> None:
         """The driver orders a replay after the one before, and replays under way keep their addresses."""
         if addresses and addresses != self._addresses:
+            if self._pinned and (sibling := self._sibling_for(addresses)):
+                sibling.replay(stream, addresses)
+                return
             self._move(addresses)
         checked(api.cuGraphLaunch(self._executable, stream))
         if self._afterwards is not None:
@@ -124,6 +137,9 @@ class Recording:
         if self._launches and all(isinstance(each.launch, KernelLaunch) for each in self._launches):
             self._launch_again(stream, addresses)
             return
+        if sibling := self._sibling_for(addresses):
+            sibling.add_to_capture(stream, addresses)
+            return
         # A library's launches are its own, and go along in a copy of our graph.
         self._move(addresses)
         for kernel in self._kernels:
@@ -132,9 +148,24 @@ class Recording:
         child = checked(api.cuGraphAddChildGraphNode(graph, frontier, len(frontier), self._graph))
         checked(_update_capture(stream, [child], None, 1, _REPLACE_DEPENDENCIES))
 
+    def _sibling_for(self, moved: Sequence[int]) -> "Recording | None":
+        """None if this one's library launches have those addresses."""
+        key = tuple(moved[slot] for slot in self._pinned)
+        if key == tuple(self._pinned.values()):
+            return None
+        if key not in self._siblings:
+            if len(self._siblings) >= _MOST_SIBLINGS:
+                del self._siblings[next(iter(self._siblings))]
+            with self._gpu, beside_captures():
+                self._siblings[key] = self._record_sibling(self._with_moved(moved))
+        return self._siblings[key]
+
+    def _with_moved(self, moved: Sequence[int]) -> dict[Buffer, int]:
+        return {**self._recorded_addresses, **dict(zip(self._movable, moved, strict=True))}
+
     def _launch_again(self, stream: Any, moved: Sequence[int]) -> None:
         """As nodes of the caller's graph, where the first can start early. Within a child graph it cannot."""
-        addresses = {**self._recorded_addresses, **dict(zip(self._movable, moved, strict=True))}
+        addresses = self._with_moved(moved)
         before = _capture_frontier(stream)[1]
         nodes: list[Any] = []
         for launch, waits, (recorded,) in self._launches:

@@ -15,7 +15,7 @@ from graphconv.planning.options import PlanOptions
 from graphconv.planning.selection.keeping import ways_to_keep
 from graphconv.runtime.discovery import resolve_device
 from graphconv.verification.measurement import measure_error
-from tests.harness import assert_within, normal
+from tests.harness import assert_within, normal, to_torch
 from tests.solvers.winograd.test_shared_weights import LAYERS, TOLERANCE, count, run
 from tests.tuning.data.test_guarding import target  # noqa: F401
 
@@ -132,3 +132,17 @@ def test_only_heavy_weights_are_worth_keeping(channels, roles):
     device = resolve_device("h100", None, "test")
     ways = ways_to_keep(forward_problem(*specs, padding=1), gradients, device, PlanOptions())
     assert [form.role for way in ways[-1:] for form in way.forms] == roles
+
+
+@pytest.mark.gpu
+def test_the_librarys_gemm_follows_kept_tensors_that_move():
+    import torch
+
+    step, calls = Step("plain", "wx", "cuda"), []
+    for factor in (1, 2, 4, 8, 16, 32, 64):  # all stay alive, so each call has other addresses
+        tensors = {role: to_torch(array, "cuda") * factor for role, array in step.tensors.items()}
+        for plan in step.plans:
+            tensors |= plan.run({name: tensors[name] for name in plan._schedule.inputs})
+        calls.append(tensors)
+        for name in ("y", "dx", "dw"):
+            assert torch.equal(tensors[name], calls[0][name] * factor**2)
