@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from graphconv.api.guarding import Guard
 from graphconv.api.plans import Plan, options_of, plan_graph, schedule_of, started

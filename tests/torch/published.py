@@ -107,6 +107,15 @@ def test_in_training_every_gradient_is_within_twice_pytorchs_error(name, device)
     assert gct.plans()
 
 
+@torch.enable_grad()
+def test_a_slope_that_is_one_number_errs_as_pytorchs_does_over_many_draws(device):
+    """In a single draw, two runs of PyTorch itself differ by over twice for three slopes in ten."""
+    model = nets.UNet(2, 2, 3, (8, 16, 32), (2, 2), num_res_units=2).to(device)
+    assert_within_twice_eagers_error(
+        model, torch.randn(2, 2, 32, 32, device=device), draws=30, fullgraph=False
+    )
+
+
 def profile_by(route, workload, folder):
     """With the module that its names start from."""
     model, inputs = workload.model, workload.inputs

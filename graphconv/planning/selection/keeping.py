@@ -23,7 +23,7 @@ from graphconv.planning.selection.ranking import cheapest_first
 # Tiles are tried while they make the forward pass at most this much slower than its fastest variant.
 _MOST_TILES, _MOST_SLOWNESS = 3, 1.25
 # Of the time of both passes. Less is within the cost model's error, and not worth any memory.
-_LEAST_GAIN = 0.02
+_LEAST_GAIN = 0.03
 # The errors are predicted for the transforms as they are, so mirrored ones must err hardly more.
 _MOST_MIRRORED_ERROR = 1.03
 

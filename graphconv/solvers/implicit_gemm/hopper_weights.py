@@ -104,9 +104,14 @@ def _fewest_splits(problem: ConvProblem) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _tiles(problem: ConvProblem, halves: int, device: Device) -> list[WeightsTile]:
+    idleness = device.gpu_costs.hopper_gemm.idleness
+
     def seconds(tile: WeightsTile) -> float:
         shape, result_bytes = weights_shape(problem, tile.splits, halves), problem.w.dtype.itemsize
         products = gemm_seconds(shape, tile, 4 if tile.splits > 1 else result_bytes, device)
+        # These tiles are long and few, so a last wave takes all its time however empty it is.
+        if (waves := shape.tiles(tile) / device.processors) > 1:
+            products *= math.ceil(waves) / (waves + idleness * (math.ceil(waves) - waves))
         return products + split_sum_seconds(problem.w, tile.splits, device)
 
     tiles = []

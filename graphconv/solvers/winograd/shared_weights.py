@@ -69,7 +69,8 @@ class SharedWeightGradient(WinogradVariant):
         if self.tiling.can_fold:
             return self.tiling.batch
         wanted = ceil_div(tiles, weights.summed_run(self.problem, self.tiling, self.domain, self.device))
-        return next(chunks for chunks in range(wanted, 0, -1) if tiles % chunks == 0)
+        divisors = (chunks for chunks in range(1, 2 * wanted) if tiles % chunks == 0)
+        return min(divisors, key=lambda chunks: max(chunks / wanted, wanted / chunks))
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         tiling, of_dy = gpu.as_kept(self.tiling, conv), self.windows == "dy"

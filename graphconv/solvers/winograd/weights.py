@@ -39,7 +39,11 @@ def summed_run(problem: ConvProblem, tiling: Tiling, domain: Domain, device: Dev
         return run_length(1, tiling.tiles)
     rows, columns = problem.group_out_channels, tiling.pieces * problem.group_in_channels
     blocks = tiling.positions * problem.groups * ceil_div(rows, _GEMM_TILE) * ceil_div(columns, _GEMM_TILE)
-    for_parallelism = min(device.processors // blocks, tiling.tiles // _SHORTEST_CHUNK)
+    # A second wave that is mostly empty takes as long as the first, and two chunks make three half ones.
+    has_thin_wave = device.processors < blocks <= 1.5 * device.processors
+    for_parallelism = min(
+        2 if has_thin_wave else device.processors // blocks, tiling.tiles // _SHORTEST_CHUNK
+    )
     chunks = max(ceil_div(tiling.tiles, _LONGEST_CHUNK[domain]), for_parallelism)
     return round_up(ceil_div(tiling.tiles, chunks), _CHUNK_MULTIPLE)
 
