@@ -17,7 +17,7 @@ class Runner(ABC):
 
     @abstractmethod
     def result(self) -> NDArray[Any]:
-        """Its one output, computed in poisoned memory. The array is valid until the next run."""
+        """Its first output, computed in poisoned memory. The array is valid until the next run."""
 
     @abstractmethod
     def seconds(self) -> float:
@@ -25,14 +25,17 @@ class Runner(ABC):
 
 
 class Benchmarker(ABC):
-    """All its schedules have the same inputs, constants and one output, and share one workspace.
+    """All its schedules have the same inputs, constants and outputs, and share one workspace.
 
-    The output may have gaps, as a convolution's part of a concatenation does.
+    An output may have gaps, as a convolution's part of a concatenation does. The CPU's takes only one.
     """
 
     @abstractmethod
     def load(self, schedule: Schedule, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Take the data of the inputs and the constants, by name. `schedule` is any of the benchmarker's."""
+        """Take the data of the inputs and the constants, by name, for schedules like this one.
+
+        Runners from before must not be used again.
+        """
 
     @abstractmethod
     def mount(self, schedule: Schedule) -> Runner:

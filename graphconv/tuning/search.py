@@ -1,5 +1,6 @@
 """The search for one convolution's fastest candidate that keeps the tolerance on the data at hand."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -11,11 +12,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from graphconv.core.errors import OutOfMemoryError
 from graphconv.planning.selection.estimates import Estimate
 from graphconv.planning.selection.tuned import Trial
 from graphconv.runtime.benchmarker import Benchmarker, Runner
 from graphconv.runtime.stopwatch import in_turns
 from graphconv.tuning.layers import Layer
+from graphconv.tuning.neighbours import Neighbours
 from graphconv.tuning.sampling import SampledReference
 
 _SAMPLES = 3
@@ -29,6 +32,8 @@ _CLOSE = 1.08
 _LATECOMERS = 8
 _FINALISTS = 4
 _FINAL_SECONDS = 0.6
+# The most of the budget that is kept for compiling the finalists with their neighbours.
+_COMPILING_SHARE = 0.25
 _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 16
 # A challenger must take at most this share of a starter's time, in three rounds out of four.
 _CLEAR_LEAD = 0.995
@@ -56,6 +61,7 @@ class Search:
     ) -> None:
         self._layer, self._benchmarker, self._sources, self._report = layer, benchmarker, sources, report
         self._schedule = functools.cache(layer.schedule)
+        self._neighbours = Neighbours.of(layer.request)
         self._began = time.monotonic()
         self._trial_seconds: list[float] = []
         self._budget = Budget(math.inf, math.inf)
@@ -99,6 +105,11 @@ class Search:
             if not batch or not self._try_each(batch, budget):
                 break
         self._benchmarker.compile_ahead([])
+        if self._neighbours is not None and len(self._finalists()) > 1:
+            with contextlib.suppress(OutOfMemoryError):
+                return self._final_with(self._neighbours)
+            self._neighbours = None
+            self._load()
         return self._final()
 
     def _load(self) -> None:
@@ -127,12 +138,9 @@ class Search:
         offered = dict.fromkeys([self._layer.starters[0], *variants])
         tried = sorted((self.trials[option] for option in offered if option in self.trials), key=_seconds)
         near = [trial for trial in tried if not trial.fault and _seconds(trial) <= _WITHIN_REACH * lead]
-        kinds: dict[object, Trial] = {}
-        for trial in near:
-            kinds.setdefault(trial.estimate.variant.family, trial)
         close = [trial for trial in near if _seconds(trial) <= _CLOSE * lead]
         failed = [trial for trial in tried if trial.seconds is None and trial.error is None]
-        options = dict.fromkeys(trial.estimate for trial in [*kinds.values(), *close, *failed])
+        options = dict.fromkeys(trial.estimate for trial in [*_best_of_each_kind(near), *close, *failed])
         unfinished = (option for option in options if self._untried(self._layer.alternatives([option])))
         return list(itertools.islice(unfinished, _BEST_FEW))
 
@@ -156,9 +164,12 @@ class Search:
         """The moment after which one more trial and the final would overrun the deadline."""
         rounds = _FEWEST_ROUNDS + 1
         final = rounds * sum(2 * _seconds(trial) for trial in self._finalists())
-        usual = min(_FINAL_SECONDS, (self._budget.deadline - self._began) / 5)
-        # The first trial also pays for starting the libraries.
-        return self._budget.deadline - max(final, usual) - max(self._trial_seconds[1:][-3:], default=0.0)
+        whole = self._budget.deadline - self._began
+        final = max(final, min(_FINAL_SECONDS, whole / 5))
+        # The first trial also pays for starting the libraries, and waits for a whole compilation.
+        if self._neighbours is not None:
+            final += min(max(self._trial_seconds[:1], default=0.0), _COMPILING_SHARE * whole)
+        return self._budget.deadline - final - max(self._trial_seconds[1:][-3:], default=0.0)
 
     def _try(self, option: Estimate) -> None:
         if option in self.trials:
@@ -166,14 +177,16 @@ class Search:
         began, ranking = time.monotonic(), self._ranking()
         try:
             runner = self._benchmarker.mount(self._schedule(option))
-            seconds = runner.seconds()
-            if not ranking or seconds < _FAR_BEHIND * _seconds(ranking[0]):
-                seconds = min(seconds, *(runner.seconds() for _ in range(_SAMPLES - 1)))
-            trial = Trial(option, seconds)
+            trial = Trial(option, first := runner.seconds())
+            if not ranking or _seconds(trial) < _FAR_BEHIND * _seconds(ranking[0]):
+                trial = Trial(option, min(first, *(runner.seconds() for _ in range(_SAMPLES - 1))))
+            seconds = _seconds(trial)
             # Fetching a result costs more than timing it, so only a possible finalist's is checked.
             is_near = not ranking or seconds < _WITHIN_REACH * _seconds(ranking[0])
             is_placed = len(ranking) < _FINALISTS or seconds < _seconds(ranking[_FINALISTS - 1])
-            if option in self._layer.starters or (is_near and is_placed):
+            kin = (each for each in ranking if each.estimate.variant.family == option.variant.family)
+            leads_its_kind = self._neighbours is not None and all(seconds < _seconds(each) for each in kin)
+            if option in self._layer.starters or (is_near and (is_placed or leads_its_kind)):
                 trial = self._checked(trial, runner)
         except Exception as error:  # compilers, drivers and libraries each have their own types
             trial = self._failed(option, error)
@@ -199,7 +212,15 @@ class Search:
         ranking = self._ranking()
         starters = [self.trials[option] for option in self._layer.starters if self.trials[option] in ranking]
         near = [trial for trial in ranking if _seconds(trial) < _WITHIN_REACH * _seconds(ranking[0])]
-        return list(dict.fromkeys([*starters, *near[:_FINALISTS]]))
+        # Kinds differ most in what they take over from neighbours, and so in how well that is predicted.
+        kinds = _best_of_each_kind(near) if self._neighbours else []
+        return list(dict.fromkeys([*starters, *near[:_FINALISTS], *kinds[:_FINALISTS]]))
+
+    def _final_with(self, neighbours: Neighbours) -> Trial | None:
+        schedules = {trial.estimate: neighbours.schedule(trial.estimate) for trial in self._finalists()}
+        self._benchmarker.compile_ahead(list(schedules.values()))
+        self._benchmarker.load(next(iter(schedules.values())), neighbours.arrays(self._sources))
+        return self._final()
 
     def _final(self) -> Trial | None:
         """Time the finalists in turns, so that a clock that sags or a busy host slows them all alike."""
@@ -208,14 +229,20 @@ class Search:
         # After a failure even a lone finalist runs again, as the failure may have taken the device with it.
         if len(finalists) < (1 if self.first_failure else 2):
             return self.trials[finalists[0]] if finalists else None
-        end = min(time.monotonic() + _FINAL_SECONDS, self._budget.deadline)
+        neighbours, end = self._neighbours, 0.0
 
         def sample(option: Estimate) -> float:
+            nonlocal end
             try:
                 if option not in runners:
-                    runners[option] = self._benchmarker.mount(self._schedule(option))
+                    runners[option] = self._benchmarker.mount(
+                        (neighbours.schedule if neighbours else self._schedule)(option)
+                    )
+                    end = min(time.monotonic() + _FINAL_SECONDS, self._budget.deadline)
                 return runners[option].seconds()
             except Exception as error:
+                if neighbours and isinstance(error, OutOfMemoryError):
+                    raise
                 self.trials[option] = self._failed(option, error)
             raise _FinalistFailed
 
@@ -227,9 +254,17 @@ class Search:
         except _FinalistFailed:
             runners.clear()
             return self._final()
-        samples = dict(zip(finalists, timed, strict=True))
-        for option in finalists:
-            self.trials[option] = replace(self.trials[option], seconds=statistics.median(samples[option]))
+
+        def retimed(option: Estimate, seconds: float) -> Trial:
+            if neighbours is None:
+                return replace(self.trials[option], seconds=seconds)
+            with_all = max(seconds + neighbours.seconds_left_out(option), seconds / 2)
+            return replace(self.trials[option], seconds_with_neighbours=with_all)
+
+        samples = {}
+        for option, own in zip(finalists, timed, strict=True):
+            samples[option] = [_seconds(retimed(option, seconds)) for seconds in own]
+            self.trials[option] = retimed(option, statistics.median(own))
         return self.trials[self._winner(finalists, samples)]
 
     def _winner(self, finalists: Sequence[Estimate], samples: dict[Estimate, list[float]]) -> Estimate:
@@ -246,4 +281,11 @@ class Search:
 
 
 def _seconds(trial: Trial) -> float:
-    return math.inf if trial.seconds is None else trial.seconds
+    return trial.graph_seconds
+
+
+def _best_of_each_kind(ranking: Sequence[Trial]) -> list[Trial]:
+    kinds: dict[object, Trial] = {}
+    for trial in ranking:
+        kinds.setdefault(trial.estimate.variant.family, trial)
+    return list(kinds.values())

@@ -162,9 +162,12 @@ class _Tuning:
             self._store = None  # one warning is enough
 
     def _layer(self, key: str) -> Layer:
-        """Equal layers share a choice, so it must fit the one with the least room."""
+        """Equal layers share a choice, so it must fit the one with the least room, and suit the most."""
         equals = self.equals[key]
-        tightest = min(equals, key=lambda choice: self._workspace_budget(choice) or 0)
+        alike = collections.Counter(choice.request.task for choice in equals)
+        tightest = min(
+            equals, key=lambda choice: (self._workspace_budget(choice) or 0, -alike[choice.request.task])
+        )
         request = replace(tightest.request, budget=self._workspace_budget(tightest))
         constant_budget = None
         if (limit := self._options.constant_limit) is not None and request.constant_filter:

@@ -40,6 +40,7 @@ class Estimate:
     seconds: float
     workspace_bytes: int
     kept_bytes: int
+    neighbours_seconds: float  # of the steps beside it, less what fusion saves
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,16 @@ def estimate_at(task: Task, variant: Variant, keeps_filters: bool, in_flight: in
         """Variants are chosen one by one, so a neighbour is taken to choose alike."""
         return _by_name(neighbour.problem, task.device).get((variant.name, variant.engine))
 
-    saving = surroundings_of(task.neighbourhood, task.device).saving(steps, namesake)
+    surroundings = surroundings_of(task.neighbourhood, task.device)
+    saving = surroundings.saving(steps, namesake)
     own = sum(step.seconds(task.device) for step in steps)
     seconds = max(own - saving, _LEAST_SHARE * own)
-    return Estimate(variant, in_flight, keeps_filters, seconds, workspace_bytes, kept_bytes)
+    return Estimate(
+        variant,
+        in_flight,
+        keeps_filters,
+        seconds,
+        workspace_bytes,
+        kept_bytes,
+        surroundings.seconds_beside - saving,
+    )

@@ -120,8 +120,13 @@ def _why_it_lost_its_trial(choice: Choice, trial: Trial) -> str:
     assert choice.tuned is not None
     if trial.fault or trial.seconds is None:
         return str(trial.fault)
-    ratio = trial.seconds / choice.tuned.seconds
-    return f"measured: {ratio:.2f} times the time" + (", but not a clear lead" if ratio < 1 else "")
+    ratio, scope = trial.seconds / choice.tuned.seconds, ""
+    winners = (each for each in choice.tuned.trials if each.estimate.variant == choice.estimate.variant)
+    if (winner := next(winners, None)) and winner.seconds_with_neighbours:
+        if trial.seconds_with_neighbours is None:
+            return f"measured alone: {ratio:.2f} times the time, and no finalist with its neighbours"
+        ratio, scope = trial.seconds_with_neighbours / winner.seconds_with_neighbours, " with its neighbours"
+    return f"measured: {ratio:.2f} times the time{scope}" + (", but not a clear lead" if ratio < 1 else "")
 
 
 def _why_it_lost(choice: Choice, option: Estimate) -> str:

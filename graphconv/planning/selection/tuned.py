@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +34,16 @@ class Trial:
     seconds: float | None = None  # None if it did not run
     error: float | None = None  # measured only for those near the lead
     fault: str | None = None  # why it cannot be chosen
+    seconds_with_neighbours: float | None = None  # measured only for finalists
+
+    @property
+    def graph_seconds(self) -> float:
+        """What candidates are compared by: its time and its neighbours', measured or else predicted."""
+        if self.seconds is None:
+            return math.inf
+        # A join with another convolution may save more than the steps beside it take.
+        predicted = max(self.seconds + self.estimate.neighbours_seconds, self.seconds / 2)
+        return self.seconds_with_neighbours or predicted
 
 
 @dataclass(frozen=True)

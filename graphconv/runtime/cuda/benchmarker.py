@@ -36,9 +36,12 @@ class CudaBenchmarker(Benchmarker):
         self._kernels = functools.cache(_kernels_of)
 
     def load(self, schedule: Schedule, arrays: Mapping[str, NDArray[Any]]) -> None:
-        (output,) = schedule.outputs.values()
-        self.host_output = view(allocate(output.spec.span_bytes, "tuning", _MEND), output.spec)
-        self.output = Allocation(self.gpu, output.spec.span_bytes, "tuning", _MEND)
+        self.operands.clear()
+        self.outputs = [
+            Allocation(self.gpu, each.spec.span_bytes, "tuning", _MEND) for each in schedule.outputs.values()
+        ]
+        first = next(iter(schedule.outputs.values())).spec
+        self.host_output = view(allocate(first.span_bytes, "tuning", _MEND), first)
         for buffer in (*schedule.inputs.values(), *schedule.constants):
             dense = np.ascontiguousarray(arrays[buffer.name].transpose(buffer.spec.order))
             memory = self.operands[buffer.name] = Allocation(self.gpu, dense.nbytes, "tuning", _MEND)
@@ -84,7 +87,7 @@ class _CudaRunner(Runner):
 
     def result(self) -> NDArray[Any]:
         benchmarker, addresses = self._benchmarker, self._addresses()
-        stream, output = benchmarker.gpu.stream.handle, benchmarker.output
+        stream, output = benchmarker.gpu.stream.handle, benchmarker.outputs[0]
         with benchmarker.gpu.lock, benchmarker.gpu:
             checked(api.cuMemsetD8Async(output.address, POISON, output.size, stream))
             if size := self._schedule.workspace.size:
@@ -112,9 +115,10 @@ class _CudaRunner(Runner):
         """Constants are read where the benchmarker has them, and their room in the arenas stays unused."""
         benchmarker, schedule = self._benchmarker, self._schedule
         operands = (*schedule.inputs.values(), *schedule.constants)
+        outputs = zip(schedule.outputs.values(), benchmarker.outputs, strict=True)
         return (
             placed(schedule.workspace, self._workspace())
             | placed(schedule.persistent, self._persistent.address)
             | {buffer: benchmarker.operands[buffer.name].address for buffer in operands}
-            | dict.fromkeys(schedule.outputs.values(), benchmarker.output.address)
+            | {buffer: memory.address for buffer, memory in outputs}
         )
