@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from graphconv.nodes.fusion import Border
     from graphconv.nodes.launch.result_writer import ResultWriter
 
+_TF32_DIGITS = 11
+
 
 def load(memory: Memory, buffer: Buffer) -> Float64:
     return memory[buffer].astype(np.float64)
@@ -40,6 +42,12 @@ def rounded(values: Float64, dtype: DType) -> Float64:
     """Floats pass through float32, as in a kernel's registers. Integers wrap."""
     register = np.int64 if dtype.is_integer else np.float32
     return np.asarray(values).astype(register).astype(dtype.numpy).astype(np.float64)
+
+
+def as_tf32(values: Float64) -> Float64:
+    fractions, exponents = np.frexp(values)
+    nearest: Float64 = np.ldexp(np.rint(np.ldexp(fractions, _TF32_DIGITS)), exponents - _TF32_DIGITS)
+    return nearest
 
 
 def store(memory: Memory, buffer: Buffer, values: Float64, where: Any = ...) -> None:

@@ -136,10 +136,11 @@ template <int D, int H, int W> class Window {
 
   int64 offset(int position, const TensorStrides& strides) const { return point(position).offset(strides); }
 
-  // Transposing kernels order a block's elements as (row of the window, tile, column): neighbouring
-  // tiles' columns are neighbours in a channels-first tensor, so a warp's accesses coalesce.
-  template <int TILES> static int slot(int tile, int position) {
-    return (position / W * TILES + tile) * W + position % W;
+  // Transposing kernels order a block's runs of elements as (row of the window, tile, run): neighbouring tiles' rows
+  // are neighbours in a channels-first tensor, so a warp's accesses coalesce. In a NARROW image, so are whole tiles.
+  template <int TILES, bool NARROW, int RUN = 1> static int slot(int tile, unsigned position) {
+    constexpr int LINE = NARROW ? D * H * W : W;
+    return (position / LINE * TILES + tile) * (LINE / RUN) + position % LINE / RUN;
   }
 
  private:

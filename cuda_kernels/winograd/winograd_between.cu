@@ -3,10 +3,10 @@
 // A cluster takes a sample, and each of its blocks some channels of the whole image. They share their peaks,
 // and so find the sample's scale. Each transform has a namespace, with the constants that its own kernel would get.
 #include "common/fused.cuh"
-#include "common/cluster.cuh"
 #include "common/early_start.cuh"
 #include "common/indexing.cuh"
 #include "common/peak.cuh"
+#include "winograd/peak_exchange.cuh"
 #include "common/scaling.cuh"
 
 namespace output {
@@ -57,42 +57,6 @@ inline float fill_image(const Arguments& args) {
   return peak;
 }
 
-// The blocks send each other their peaks. A cluster's own barrier would wait for their stores to y as well.
-class PeakExchange {
- public:
-  PeakExchange() {
-    if constexpr (CLUSTER > 1) {
-      if (threadIdx.x == 0) {
-        landed().initialise(1);
-        landed().arrive_expecting(CLUSTER * sizeof(float));
-        publish_barriers();
-      }
-      __syncwarp();
-      asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-    }
-  }
-
-  // Every thread must call it. The image is whole on return.
-  float largest(float peak) const {
-    peak = block_row_peak(peak);
-    __syncthreads();
-    if constexpr (CLUSTER > 1) {
-      __shared__ float peaks[CLUSTER];
-      asm volatile("barrier.cluster.wait;" ::: "memory");  // every block's barrier is ready
-      if (threadIdx.x < CLUSTER) landed().send(__cvta_generic_to_shared(peaks + cluster_rank()), peak, threadIdx.x);
-      landed().wait(0);
-      peak = warp_peak(peaks[threadIdx.x % WARP % CLUSTER]);
-    }
-    return peak;
-  }
-
- private:
-  static Barrier landed() {
-    __shared__ int64 word;
-    return {unsigned(__cvta_generic_to_shared(&word))};
-  }
-};
-
 inline void transform_image(const Arguments& args, int exponent) {
   for_own_tiles<input::VEC_SIZE>(args, args.input_tiles, [&](int row, int column) {
     if (column >= args.input.layout.columns()) return;
@@ -108,7 +72,9 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT, RESIDENT_BLOCKS)
     __cluster_dims__(CLUSTER, 1, 1)
 #endif
         winograd_between(const __grid_constant__ Arguments args) {
-  const PeakExchange peaks;
+  const PeakExchange<1> peaks;
   await_previous_kernel();
-  transform_image(args, exponent_for_peak(peaks.largest(fill_image(args))));
+  const float peak = block_row_peak(fill_image(args));
+  __syncthreads();  // the image is whole
+  transform_image(args, exponent_for_peak(peaks.largest(peak)));
 }

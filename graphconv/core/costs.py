@@ -12,7 +12,8 @@ class StreamingCosts(NamedTuple):
 
 
 class GpuWinogradCosts(NamedTuple):
-    tile_transposing_flops: float
+    transposing_load_flops: float
+    transposing_store_flops: float
     thread_flops: float
     position_flops: float
     position_seconds: float
@@ -52,10 +53,34 @@ class DirectCosts(NamedTuple):
     channels_first_factor: float
     integer_factor: float
     result_instructions: float
-    sliding_load_instructions: float
-    sliding_point_instructions: float
-    sliding_start_instructions: float
-    sliding_scattered_bytes: float
+
+
+class SlidingCosts(NamedTuple):
+    product_instructions: float
+    load_instructions: float
+    store_instructions: float
+    start_instructions: float
+    staging_instructions: float
+    staged_store_instructions: float
+    stalled_blocks: float
+    line_seconds: float
+    sector_seconds: float
+    traffic: float
+    halo_traffic: float
+
+
+class WordsCosts(NamedTuple):
+    product: float
+    access_seconds: float
+    gather_accesses: float
+    load_accesses: float
+    store_accesses: float
+    filter_accesses: float
+    stalled_blocks: float
+    traffic: float
+    run_bytes: float
+    shared_sector_bytes: float
+    start_seconds: float
 
 
 class HopperCosts(NamedTuple):
@@ -110,6 +135,9 @@ class GpuCosts(NamedTuple):
     cublas: CublasCosts
     implicit_gemm: ImplicitGemmCosts
     direct: DirectCosts
+    sliding: SlidingCosts
+    stem: WordsCosts
+    grouped: WordsCosts
     hopper: HopperCosts
     hopper_gemm: HopperKernelCosts
     hopper_fused: HopperKernelCosts

@@ -3,6 +3,7 @@
 from graphconv.solvers.base import Solver
 from graphconv.solvers.direct.cpu import CpuDirect
 from graphconv.solvers.direct.gpu import GpuDirect
+from graphconv.solvers.grouped import Grouped
 from graphconv.solvers.implicit_gemm.cpu import CpuImplicitGemm
 from graphconv.solvers.implicit_gemm.gpu import GpuImplicitGemm
 from graphconv.solvers.packed_taps import PackedTaps
@@ -26,4 +27,5 @@ SOLVERS: list[Solver] = [
     *_FOR_ANY_STRIDE,
     Subpixel(_FOR_ANY_STRIDE),
     PackedTaps(),
+    Grouped(),
 ]

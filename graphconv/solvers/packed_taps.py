@@ -1,7 +1,8 @@
 """A network's first convolution has too few channels for the tensor cores. Some of its taps become channels.
 
-Along each axis a window of x is packed into one point: either the whole filter's, or one stride's worth,
-which leaves a shorter filter of stride 1. A 7×7 filter of stride 2 on 3 channels is then 4×4 on 12.
+One kernel gathers all the taps on chip: see nodes/direct/stem.py. The other variants copy x first. Along each
+axis a window of x is packed into one point: either the whole filter's, or one stride's worth, which leaves a
+shorter filter of stride 1. A 7×7 filter of stride 2 on 3 channels is then 4×4 on 12.
 """
 
 import math
@@ -14,13 +15,16 @@ from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Buffer, Step
+from graphconv.nodes.direct.stem import StemConv
 from graphconv.nodes.gemm.tap_pack import TapPack
 from graphconv.nodes.hopper.config import not_hopper
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
+from graphconv.solvers.direct.words import words_variants
 from graphconv.solvers.implicit_gemm.hopper import hopper_variants
 from graphconv.solvers.implicit_gemm.patch_weights import patch_weights_variants
 from graphconv.solvers.implicit_gemm.resident import resident_variants
+from graphconv.solvers.operands.data_gradient import as_forward
 from graphconv.solvers.operands.rearranging import copy_step
 from graphconv.solvers.retelling import Retold
 
@@ -107,39 +111,48 @@ class PackedTaps(Solver):
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return tuple(
-            f"{form}_{kernel}"
-            for form in ("fp16", "bf16")
-            for kernel in ("wgmma", "halo", "resident", "patches")
+        kernels = "mma", "wgmma", "halo", "resident", "patches"
+        return (
+            "tf32_mma",
+            "split_mma",
+            *(f"{form}_{kernel}" for form in ("fp16", "bf16") for kernel in kernels),
         )
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if refusal := unsupported_device(device) or not_hopper(device):
+        if refusal := unsupported_device(device):
             return refusal
-        if problem.direction is Direction.BACKWARD_DATA or problem.x.dtype.itemsize != 2:
-            return "computes y or dw, from 16-bit tensors"
-        if problem.groups > 1 or problem.group_in_channels > _MOST_CHANNELS or set(problem.dilation) != {1}:
+        if not device.is_gpu or problem.is_integer:
+            return "needs a GPU, and floats"
+        if problem.direction is Direction.BACKWARD_DATA and set(problem.stride) != {1}:
+            return "needs stride 1 for a data gradient"
+        forward = as_forward(problem)
+        if forward.groups > 1 or forward.group_in_channels > _MOST_CHANNELS or set(forward.dilation) != {1}:
             return f"needs at most {_MOST_CHANNELS} input channels, one group and no dilation"
-        packed = as_packed(problem)
-        if math.prod(window_of(problem)) == 1 or packed.x.shape[1] > _MOST_TERMS:
-            return f"needs two or more taps that fit in {_MOST_TERMS} channels"
-        padded = (
-            size + sum(map(abs, pads))
-            for size, pads in zip(problem.x.shape[2:], problem.padding, strict=True)
-        )
-        if max(packed.x.size // _STEP_TERMS, *padded, *problem.stride) > INDEX_LIMIT // 2:
-            return f"counts its points up to {INDEX_LIMIT // 2:,}: split the input"
-        return (
-            None
-            if any(hopper_variants(packed, device)) or any(patch_weights_variants(packed, device))
-            else "leaves a filter that the Hopper GEMM does not take"
-        )
+        if any(self.variants(problem, device)):
+            return None
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return _refusal_to_copy(problem, device) or "leaves a filter that the Hopper GEMM does not take"
+        return "needs a filter and a tile of x that fit in shared memory"
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
-        packed = as_packed(problem)
-        inner = (
-            *hopper_variants(packed, device),
-            *resident_variants(packed, device),
-            *patch_weights_variants(packed, device),
-        )
-        return (PackedTapsVariant(each, problem, device) for each in inner)
+        yield from words_variants(self.name, StemConv, problem, device)
+        if _refusal_to_copy(problem, device) is None:
+            packed = as_packed(problem)
+            for variants in (hopper_variants, resident_variants, patch_weights_variants):
+                yield from (PackedTapsVariant(each, problem, device) for each in variants(packed, device))
+
+
+def _refusal_to_copy(problem: ConvProblem, device: Device) -> str | None:
+    if refusal := not_hopper(device):
+        return refusal
+    if problem.direction is Direction.BACKWARD_DATA or problem.x.dtype.itemsize != 2:
+        return "needs 16-bit tensors for a weight gradient"
+    packed = as_packed(problem)
+    if math.prod(window_of(problem)) == 1 or packed.x.shape[1] > _MOST_TERMS:
+        return f"needs two or more taps that fit in {_MOST_TERMS} channels"
+    padded = (
+        size + sum(map(abs, pads)) for size, pads in zip(problem.x.shape[2:], problem.padding, strict=True)
+    )
+    if max(packed.x.size // _STEP_TERMS, *padded, *problem.stride) > INDEX_LIMIT // 2:
+        return f"counts its points up to {INDEX_LIMIT // 2:,}: split the input"
+    return None

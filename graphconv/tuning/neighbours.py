@@ -46,6 +46,8 @@ class Neighbours:
         has_company = before or after or conv.epilogue != IDENTITY
         if not (has_company and device.is_gpu) or request.budget is not None or conv.first is conv.second:
             return None
+        if conv.kept_forms:  # random bytes are no transform
+            return None
         # Readers that are left out still need the result.
         needed = {*whole.needed, *([conv.result] if len(after) < len(whole.after) or not after else [])}
         part = Neighbourhood.of(conv, before, after, needed, conv.first.spec.strides)

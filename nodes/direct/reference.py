@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphconv.core.dtypes import DType
 from graphconv.core.problems import Direction
 from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.launch import geometry
-from graphconv.nodes.reference import as_dense, load, point_numbers, rounded, write_result
+from graphconv.nodes.reference import as_dense, as_tf32, load, point_numbers, rounded, write_result
 from graphconv.numerics.convolution import sums
 
 if TYPE_CHECKING:
     from graphconv.nodes.direct.direct import DirectNode, DirectWeightGradient
+    from graphconv.nodes.direct.words import WordsNode
     from graphconv.nodes.fusion import FusedExpression
 
 
@@ -31,6 +33,14 @@ def convolution(
     if prologue:
         x = rounded(prologue.evaluate(memory, x), node.first.spec.dtype)
     write_result(node.writer, memory, sums(problem, x, w))
+
+
+def of_words(node: WordsNode, memory: Memory) -> None:
+    filters = as_dense(node.second, channels_last=True) if node.needs_channels_last_filters else node.second
+    x, w = load(memory, node.first), load(memory, filters)
+    if node.first.spec.dtype is DType.FLOAT32 and not node.is_split:
+        x, w = as_tf32(x), as_tf32(w)
+    write_result(node.writer, memory, sums(node.problem, x, w))
 
 
 def weight_gradient(node: DirectWeightGradient, memory: Memory, span: Span) -> None:

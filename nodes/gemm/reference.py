@@ -19,6 +19,7 @@ from graphconv.nodes.launch import geometry
 from graphconv.nodes.launch.launches import GemmLaunch, Matrices
 from graphconv.nodes.reference import (
     as_dense,
+    as_tf32,
     load,
     per_channel,
     point_numbers,
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from graphconv.nodes.gemm.implicit_gemm import ImplicitGemm, ImplicitGemmNode, Operand
     from graphconv.nodes.gemm.pointer_table import PointerTable
     from graphconv.nodes.gemm.split_sum import SplitSum
-
-_TF32_DIGITS = 11
 
 
 def batched_gemm(node: BatchedGemm, memory: Memory, span: Span) -> None:
@@ -83,8 +82,7 @@ def unpacked(
     """(halves, outer, `channels` of each group, space...), still scaled. Only a map follows strides."""
     packed = load(memory, operand.packed if has_map else as_dense(operand.packed, channels_last=True))
     if operand.packed.spec.dtype is DType.FLOAT32:  # the copy engine rounds it to TF32
-        fractions, exponents = np.frexp(packed)
-        packed = np.ldexp(np.rint(np.ldexp(fractions, _TF32_DIGITS)), exponents - _TF32_DIGITS)
+        packed = as_tf32(packed)
     (outer, _, *space), halves = packed.shape, 2 if split else 1
     padded = packed.reshape(outer, groups, halves, round_up(channels, CHUNK), *space)
     return np.moveaxis(padded[:, :, :, :channels], 2, 0).reshape(halves, outer, groups * channels, *space)

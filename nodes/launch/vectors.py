@@ -3,7 +3,7 @@
 import math
 
 from graphconv.core.dtypes import DType
-from graphconv.core.tensors import POINTER_ALIGNMENT
+from graphconv.core.tensors import POINTER_ALIGNMENT, TensorSpec
 from graphconv.nodes.base import Buffer
 
 
@@ -18,6 +18,13 @@ def vec_size_along(buffer: Buffer, axis: int) -> int:
     shape, strides = buffer.spec.shape, buffer.spec.strides
     others = (stride for other, stride in enumerate(strides) if other != axis and shape[other] > 1)
     return aligned_vec_size(buffer, shape[axis], *others) if strides[axis] == 1 else 1
+
+
+def point_run(tensor: TensorSpec, step: int) -> int:
+    """The widest access along the last axis of an aligned tensor, at any multiple of `step` points."""
+    others = (stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size > 1)
+    widest = POINTER_ALIGNMENT // tensor.dtype.itemsize
+    return math.gcd(widest, step, tensor.shape[-1], *others) if tensor.strides[-1] == 1 else 1
 
 
 def operand_kind(dtype: DType, vec_size: int, stride: int, aligned: int) -> str:

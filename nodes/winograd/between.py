@@ -14,10 +14,10 @@ from graphconv.nodes.launch.launches import RANGE_CONSTANTS, WARP, Launch, kerne
 from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.input_transform import InputArguments, WinogradInput
 from graphconv.nodes.winograd.output_transform import OutputArguments, WinogradOutput
+from graphconv.nodes.winograd.stage import MOST_CLUSTER
 
 # Small blocks, so that some load while others compute. With a fourth, their registers would spill.
 RESIDENT_BLOCKS, _MOST_WARPS = 3, 4
-_MOST_CLUSTER = 8
 # A block has far more to do than one of either transform alone, so a part-filled wave costs more.
 _FEWEST_WAVES = 2
 
@@ -161,7 +161,7 @@ def join(output: WinogradOutput, reader: Node, device: Device, *, keeps_result: 
         output=output,
         input=reader,
         writes_y=keeps_result,
-        most_cluster=_MOST_CLUSTER if device.has_large_clusters else 1,
+        most_cluster=MOST_CLUSTER if device.has_large_clusters else 1,
     )
     if RESIDENT_BLOCKS * between.image_bytes > device.shared_memory_bytes:
         return "has too little shared memory for the image"

@@ -22,7 +22,12 @@ def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
     share = units / node.extent
     extra = 0.0
     if node.transposes:
-        extra += _gpu_transposing_seconds(node.tiling.tiles * node.tiling.pieces, node.x, device)
+        loads = (
+            node.tiling.tiles * node.tiling.pieces * node.tiling.positions / node.transposing_blocks.resident
+        )
+        extra += _transposing_seconds(
+            loads * device.gpu_costs.winograd.transposing_load_flops, node.x, device
+        )
     if node.prologue.changes_values:
         extra += device.gpu_costs.winograd.prologue_passes * node.x.spec.nbytes / device.bandwidth
     threads = 0 if node.transposes else units * node.pieces * round_up(node.columns // node.vec_size, WARP)
@@ -39,7 +44,12 @@ def row_input_seconds(node: RowInput, device: Device) -> float:
 
 def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:
     share = units / node.extent
-    extra = 0.0 if node.y.spec.channels_last else _gpu_transposing_seconds(node.tiling.tiles, node.y, device)
+    extra = 0.0
+    if not node.y.spec.channels_last:
+        stores = node.tiling.tiles * node.tiling.tile_outputs // node.run
+        extra = _transposing_seconds(
+            stores * device.gpu_costs.winograd.transposing_store_flops, node.y, device
+        )
     _, groups, _, columns = node.m.spec.shape
     threads = units * round_up(groups * columns // node.vec_size, WARP) if node.y.spec.channels_last else 0
     return _transform_seconds(node, units, threads, device) + share * extra
@@ -68,6 +78,5 @@ def _transform_seconds(node: WinogradStage, units: int, threads: int, device: De
     return overlapped(overlapped(streaming_seconds(node, units, device), flops / device.fp32_flops), latency)
 
 
-def _gpu_transposing_seconds(tiles: int, tensor: Buffer, device: Device) -> float:
-    channels = round_up(tensor.spec.shape[1], 2 * WARP)
-    return device.gpu_costs.winograd.tile_transposing_flops * tiles * channels / device.fp32_flops
+def _transposing_seconds(channel_flops: float, tensor: Buffer, device: Device) -> float:
+    return channel_flops * round_up(tensor.spec.shape[1], 2 * WARP) / device.fp32_flops

@@ -1,6 +1,7 @@
 """The input transform: tiles of x become V = Bᵀ x B. With other matrices, tiles of dy become D = G dy Gᵀ."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from graphconv.nodes.launch.borders import border_constants
 from graphconv.nodes.launch.fused import FUSED_CONSTANTS, FusedArguments, FusedLaunch
 from graphconv.nodes.launch.geometry import three_axes
 from graphconv.nodes.launch.launches import (
+    INDEX_LIMIT,
     WARP,
     Constants,
     KernelLaunch,
@@ -28,13 +30,13 @@ from graphconv.nodes.winograd.stage import (
     Pieces,
     TileGrid,
     WinogradStage,
-    tiles_per_transposing_block,
 )
+from graphconv.nodes.winograd.transposing_blocks import BLOCK_TILES, TransposingBlocks
 from graphconv.numerics.winograd.tiling import Tiling
 
 # Small blocks let more tiles overlap their loads and their arithmetic.
 _BLOCK_THREADS = 128
-_MOST_TRANSPOSED_TILES = 8
+_NARROW_TILES = 2  # along the width
 
 
 class _End(ctypes.Structure):
@@ -113,6 +115,7 @@ class WinogradInput(WinogradStage):
     prologue: Prologue = field(default_factory=Prologue)
     border: Border = field(default_factory=Border)  # the tiles cover it, and x lacks it
     ends: Ends = field(default_factory=Ends)
+    most_cluster: int = 1  # blocks that may share a channels-first tile, to find its scale
 
     @property
     def absorbed(self) -> Sequence[str]:
@@ -156,8 +159,17 @@ class WinogradInput(WinogradStage):
 
     @property
     def transposes(self) -> bool:
-        """On a GPU. Such a block sees few channels, so it cannot find a tile's scale by itself."""
-        return not self.x.spec.channels_last and (self.sample_peaks is not None or not self.domain.is_scaled)
+        """On a GPU. Such a block sees few channels, so it takes a cluster of them to find a tile's scale."""
+        sees_tiles = self.pieces == 1 and self.transposing_blocks.covering(self.columns) <= self.most_cluster
+        return not self.x.spec.channels_last and (sees_tiles or not self._finds_scales)
+
+    @property
+    def transposing_blocks(self) -> TransposingBlocks:
+        return TransposingBlocks(self.tiling.positions, self.x.spec.dtype.itemsize)
+
+    @property
+    def _finds_scales(self) -> bool:
+        return self.domain.is_scaled and self.sample_peaks is None
 
     def seconds(self, units: int, device: Device) -> float:
         return cost.input_seconds(self, units, device)
@@ -239,31 +251,45 @@ class WinogradInput(WinogradStage):
         input_transform(self, memory, span)
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
-        x, positions, row_length = self.x.spec, self.tiling.positions, self.columns
         if self.transposes:
-            words = 2 if positions <= 20 else 1
-            vec_size = words * 4 // x.dtype.itemsize
-            block = (WARP, min(_MOST_TRANSPOSED_TILES, tiles_per_transposing_block(words, positions)))
-            thread_limit = block[0] * block[1]
-            blocks = ceil_div(span.length, block[1]) * ceil_div(row_length, WARP * vec_size)
-        else:
-            vec_size = self.vec_size
-            thread_limit = _thread_limit(positions * vec_size)
-            rounds = ceil_div(row_length, vec_size * thread_limit)
-            team = round_up(ceil_div(row_length, vec_size * rounds), WARP)
-            block = (team, max(1, _BLOCK_THREADS // team))
-            blocks = ceil_div(span.length, block[1]) * rounds
+            return self._transposing_launch(span)
+        vec_size, row_length = self.vec_size, self.columns
+        thread_limit = _thread_limit(self.tiling.positions * vec_size)
+        rounds = ceil_div(row_length, vec_size * thread_limit)
+        team = round_up(ceil_div(row_length, vec_size * rounds), WARP)
+        constants = {"THREAD_LIMIT": thread_limit, "WHOLE_TILES": row_length <= team * vec_size}
+        block = (team, max(1, _BLOCK_THREADS // team))
+        return self._launch("winograd_input", span, vec_size, constants, block, rounds)
+
+    def _transposing_launch(self, span: Span) -> KernelLaunch:
+        blocks, layout, step = self.transposing_blocks, self._layout(), self.x.spec.strides[1]
+        column_blocks = blocks.covering(self.columns)
+        cluster = column_blocks if self._finds_scales else 1
+        has_whole_warps = (
+            math.gcd(layout.channels, layout.padded_channels) % (blocks.columns // BLOCK_TILES) == 0
+        )
         constants = {
-            **self.constants(vec_size),
-            "THREAD_LIMIT": thread_limit,
-            "WHOLE_TILES": row_length <= block[0] * vec_size,
+            "THREAD_LIMIT": WARP * BLOCK_TILES,
+            "RESIDENT_BLOCKS": blocks.resident,
+            "CLUSTER": cluster,
+            "NARROW": self.tiling.axes[-1].tiles <= _NARROW_TILES,
+            "CHANNEL_STEP": step if has_whole_warps and abs(step) <= INDEX_LIMIT else 0,
         }
+        block = WARP, BLOCK_TILES
+        launch = self._launch(
+            "winograd_input_transposing", span, blocks.vec_size, constants, block, column_blocks
+        )
+        return replace(launch, cluster=cluster)
+
+    def _launch(
+        self, name: str, span: Span, vec_size: int, own: Constants, block: tuple[int, int], column_blocks: int
+    ) -> KernelLaunch:
         return kernel_launch(
-            "winograd_input_transposing" if self.transposes else "winograd_input",
-            constants,
+            name,
+            {**self.constants(vec_size), **own},
             self.arguments(span),
             self.pointers,
-            blocks=blocks * self.pieces,
+            blocks=ceil_div(span.length, block[1]) * column_blocks * self.pieces,
             block=block,
             declarations=f"{self.matrix_declarations(self.role)}\n{self.prologue_declaration(vec_size)}",
         )

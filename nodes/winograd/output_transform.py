@@ -1,6 +1,7 @@
 """The output transform: M becomes tiles of y = Aᵀ M A, and takes the epilogue."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -25,10 +26,12 @@ from graphconv.nodes.launch.launches import (
     channel_vec_size,
     kernel_launch,
 )
+from graphconv.nodes.launch.vectors import point_run
 from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.stage import DomainLayout, TileGrid, WinogradStage, tiles_per_transposing_block
 
 BLOCK_TILES = 4
+_LONGEST_RUN = 4
 
 
 class OutputArguments(ctypes.Structure):
@@ -73,6 +76,13 @@ class WinogradOutput(WinogradStage):
         """The channels that a GPU thread takes of a channels-last y."""
         y, channels = self.y.spec, self.y.spec.shape[1] // self.m.spec.shape[1]
         return channel_vec_size(4 if self.tiling.positions <= 36 else 2, channels, y)
+
+    @property
+    def run(self) -> int:
+        """The points that a GPU thread stores at once of a channels-first y."""
+        axis = self.tiling.axes[-1]
+        step = math.gcd(_LONGEST_RUN, axis.transform.outputs, self.y.offset // self.y.spec.dtype.itemsize)
+        return point_run(self.y.spec, step) if axis.dilation == 1 else 1
 
     @property
     def blocks_per_sample(self) -> int:
@@ -162,6 +172,9 @@ class WinogradOutput(WinogradStage):
             "VEC_SIZE": vec_size,
             "BLOCK_TILES": block[1],
         }
+        if not y.channels_last:
+            row_values = self.tiling.axes[-1].tiles * self.tiling.tile_outputs
+            constants |= {"RUN": self.run, "NARROW": row_values <= WARP * self.run}
         arguments = OutputArguments(
             epilogue=epilogue.arguments(),
             y_strides=TensorStrides.of(y),

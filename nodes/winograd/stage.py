@@ -25,6 +25,7 @@ from graphconv.numerics.winograd.tiling import Tiling
 _STATIC_SHARED_BYTES = 48 << 10
 # An image of at most this many points can pass from one layer to the next in shared memory.
 MOST_SMALL_IMAGE_POINTS = 256
+MOST_CLUSTER = 8  # the largest that CUDA promises
 
 
 class DomainLayout(ctypes.Structure):

@@ -100,8 +100,10 @@ GRAPHS = {
     "rows": convolution(["winograd_rows", "direct"], "bfloat16", NCHW, tail="relu"),
     "resident": convolution(["implicit_gemm_bf16_resident", "direct"], "bfloat16", NHWC, tail="silu"),
     "packed taps": convolution(
-        ["packed_taps", "implicit_gemm_bf16_mma"], "bfloat16", NCHW, shape=(8, 3, 256, 256)
+        ["packed_taps_bf16_halo", "implicit_gemm_bf16_mma"], "bfloat16", NCHW, shape=(8, 3, 256, 256)
     ),
+    "stem": convolution("packed_taps_split", "float32", NHWC, shape=(1, 1, 40), tail="relu"),
+    "grouped": convolution("grouped", "float32", NCHW, groups=4, tail="relu"),
     "direct": convolution("direct", "float16", NHWC, groups=16, dilation=2, tail="relu"),
     "direct sliding": convolution("direct_fp32_sliding", "bfloat16", NHWC, groups=16, tail="silu"),
     "direct gradients": gradients("direct", "float32", NCHW, groups=2, stride=2),
@@ -201,7 +203,7 @@ def test_the_graphs_reach_every_kernel_file():
 @pytest.mark.parametrize("path", sorted(CUDA_KERNELS.rglob("*.cu")), ids=lambda path: path.stem)
 def test_every_kernel_awaits_the_one_before(path):
     """One that did not would race only now and then."""
-    before_work = r"args\) \{\s+(const PeakExchange peaks;\s+)?await_previous_kernel\(\);"
+    before_work = r"args\) \{\s+(const PeakExchange<\w+> peaks;\s+)?await_previous_kernel\(\);"
     source = path.read_text()
     if "HOPPER_KERNEL" in source:
         source, before_work = (path.parent / "hopper_pipeline.cuh").read_text(), r"await_previous_kernel\(\);"

@@ -29,6 +29,7 @@ CASES = [
     (["winograd_fused", "direct"], "float16", 104, 1, 1),
     (["winograd_rows", "implicit_gemm_fp16_patches"], "float16", 104, 1, 1),
     (["implicit_gemm_fp16_resident", "implicit_gemm_fp16_patches"], "float16", 40, 1, 1),
+    (["grouped", "implicit_gemm_fp16_patches"], "float16", 40, 10, 1),
     ("direct", "float16", 48, 48, 1),
     ("direct", "bfloat16", 48, 48, 2),
     ("direct", "float32", 12, 2, 2),
@@ -61,7 +62,8 @@ def plans(device):
     for channels_last in (True, False):
         yield gcv.plan(other_operations("float16", channels_last), device=device)
     thin = conv_graph(normal((2, 3, 19, 21)).astype("float16"), normal((16, 3, 3, 3)).astype("float16"))
-    yield gcv.plan(thin, device=device, algorithm="packed_taps")
+    for kernel in ("resident", "mma"):
+        yield gcv.plan(thin, device=device, algorithm=f"packed_taps_fp16_{kernel}")
     for dtype, form in TURNED_IN_PLACE:
         x, w = normal((2, 40, 3, 9, 24), dtype, channels_last=False), normal((20, 40, 3, 3, 3), dtype)
         options = {"algorithm": f"implicit_gemm_{form}_resident", "tolerance": 1e-3}
@@ -86,7 +88,7 @@ def test_the_sanitizer_is_clean(tool):
     command = ["compute-sanitizer", *options, sys.executable, "-m", __name__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 3 + len(TURNED_IN_PLACE) + len(FUSED)} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 4 + len(TURNED_IN_PLACE) + len(FUSED)} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

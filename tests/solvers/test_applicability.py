@@ -18,6 +18,7 @@ LETTERS = {
     "direct": "D",
     "subpixel": "S",
     "packed_taps": "P",
+    "grouped": "G",
 }
 SUPPORTED_GPUS = ("a100", "l4", "rtx4090", "h100", "h200")
 
@@ -37,10 +38,10 @@ TABLE = {
     "5x5":         (X, (64, 64, 5, 5), {},                          "WID WID WID", "WID WID WID"),
     "11x11":       (X, (64, 64, 11, 11), {},                        "WID WID WID", "WID WID WID"),
     "wide":        ((2, 256, 8, 8), (256, 256, 1, 1), {},           "WI WI WI",    "WID WID WID"),
-    "grouped":     (X, (64, 32, 3, 3), {"groups": 2},               "WID WID WID", "WID WID WID"),
+    "grouped":     (X, (64, 32, 3, 3), {"groups": 2},               "WID WID WID", "WIDG WIDG WID"),
     "depthwise":   (X, (64, 1, 3, 3), {"groups": 64},               "WID WID WID", "WID WID WID"),
-    "stem":        ((2, 3, 32, 32), (64, 3, 7, 7), {"stride": 2},   "ID ID ID",    "ID ID ID"),
-    "16-bit stem": ((2, 3, 32, 32), (64, 3, 5, 5), {"dtype": "float16"}, "WID WID WID", "WID WID WID"),
+    "stem":        ((2, 3, 32, 32), (64, 3, 7, 7), {"stride": 2},   "ID ID ID",    "IDP ID ID"),
+    "16-bit stem": ((2, 3, 32, 32), (64, 3, 5, 5), {"dtype": "float16"}, "WID WID WID", "WIDP WID WID"),
     "1-D":         ((2, 64, 500), (64, 64, 3), {},                  "WID WID WID", "WID WID WID"),
     "1-D, long":   ((2, 64, 500), (64, 64, 499), {},                "ID ID ID",    "ID ID ID"),
     "3-D":         ((2, 64, 8, 8, 8), (64, 64, 3, 3, 3), {},        "WID WID WID", "WID WID WID"),

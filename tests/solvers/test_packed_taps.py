@@ -16,6 +16,7 @@ CASES = {
     "a waveform": ((3, 2, 1001), (32, 2, 10), {"stride": 5, "padding": 2}, (16, 2)),
     "a stride beyond the filter": ((2, 4, 20, 21), (8, 4, 2, 5), {"stride": (3, 2)}, (16, 1, 3)),
 }
+ON_CHIP_LEFT_OUT = "-packed_taps_fp16_mma", "-packed_taps_bf16_mma"
 
 
 @simulated_and_real
@@ -25,7 +26,7 @@ def test_geometry(gpu, name, dtype, channels_last):
     x_shape, w_shape, options, packed = CASES[name]
     inputs = {"x": normal(x_shape, dtype, channels_last=channels_last)}
     graph = conv_graph(inputs["x"], normal(w_shape, dtype), normal(w_shape[:1], dtype), **options)
-    plan = plan_for(graph, gpu, algorithm="packed_taps")
+    plan = plan_for(graph, gpu, algorithm=["packed_taps", *ON_CHIP_LEFT_OUT])
     pack, gemm = plan._schedule.nodes
     assert (pack.kind, gemm.problem.w.shape[1:]) == ("pack", packed)
     check_steps(plan._schedule.steps, H100)
@@ -56,8 +57,9 @@ def stem(channels=3, dtype="bfloat16", **options):
     return graph
 
 
-def test_it_is_chosen_by_its_cost():
-    assert gcv.plan(stem(), device="h100")._schedule.choices[0].variant.startswith("packed_taps")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_it_is_chosen_by_its_cost(dtype):
+    assert gcv.plan(stem(dtype=dtype), device="h100")._schedule.choices[0].variant.startswith("packed_taps")
 
 
 @pytest.mark.parametrize(
@@ -65,8 +67,8 @@ def test_it_is_chosen_by_its_cost():
     [
         ({"channels": 16}, "at most 8 input channels"),
         ({"dilation": 2}, "no dilation"),
-        ({"dtype": "float32"}, "16-bit"),
-        ({"stride": 7}, "fit in 64 channels"),
+        ({"dtype": "int8"}, "floats"),
+        ({"stride": 40}, "fit in shared memory"),
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """Direct convolution on a GPU. It takes every problem, and wins where a group has very few channels."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,9 @@ from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Buffer, Node, Step
-from graphconv.nodes.direct import depthwise, direct
+from graphconv.nodes.direct import cost, direct
+from graphconv.nodes.direct.depthwise import SlidingDepthwise
+from graphconv.nodes.direct.sliding_grid import SlidingTile, sliding_grids
 from graphconv.nodes.launch import geometry
 from graphconv.nodes.launch.launches import INDEX_LIMIT, WARP
 from graphconv.nodes.launch.result_writer import ResultWriter
@@ -23,6 +26,7 @@ from graphconv.solvers.retelling import Retold
 # A thread of the weight gradient takes enough points to be worth its partial result, and few enough for fp32.
 _FEWEST_POINTS = 32
 _MOST_POINTS = 1 << 14
+_WORTH_TIMING = 12
 
 
 @dataclass(frozen=True)
@@ -128,9 +132,9 @@ class Repacked(Retold):
 
 @dataclass(frozen=True)
 class SlidingVariant(DirectVariant):
-    """Depthwise, with `points` results along W to a thread."""
+    """Depthwise."""
 
-    points: int
+    tile: SlidingTile
 
     @property
     def name(self) -> str:
@@ -138,26 +142,34 @@ class SlidingVariant(DirectVariant):
 
     @property
     def settings(self) -> Mapping[str, int]:
-        return {"points": self.points}
+        return self.tile._asdict()
 
     def alternatives(self) -> Iterator[Variant]:
-        ranked = _ranked_run_lengths(self.problem, self.device)
-        return (replace(self, points=points) for points in ranked if points != self.points)
+        ranked = _ranked_tiles(self.problem, self.device)[:_WORTH_TIMING]
+        return (replace(self, tile=tile) for tile in ranked if tile != self.tile)
+
+    def with_settings(self, settings: Mapping[str, int]) -> Variant | None:
+        """Earlier releases stored the points alone. The rest is then the cost model's choice."""
+        ranked = _ranked_tiles(self.problem, self.device)
+        found = (tile for tile in ranked if settings and settings.items() <= tile._asdict().items())
+        return next((replace(self, tile=tile) for tile in found), None)
 
     def _convolution(self, conv: ConvBuffers, source: Buffer, weights: Buffer, writer: ResultWriter) -> Node:
-        return depthwise.SlidingDepthwise(
+        return SlidingDepthwise(
             operation=conv.operation,
             problem=self.problem,
             first=source,
             second=weights,
             writer=writer,
-            points=self.points,
+            tile=self.tile,
         )
 
 
-def _ranked_run_lengths(problem: ConvProblem, device: Device) -> list[int]:
-    lengths = (n for n in depthwise.run_lengths(problem) if depthwise.thread_count(problem, n) <= INDEX_LIMIT)
-    return sorted(lengths, key=lambda points: depthwise.on_chip_seconds(problem, points, device))
+@functools.lru_cache(maxsize=256)
+def _ranked_tiles(problem: ConvProblem, device: Device) -> list[SlidingTile]:
+    moved = problem.x.nbytes + problem.y.nbytes
+    ranked = sorted(sliding_grids(problem), key=lambda grid: cost.sliding_seconds(grid, moved, device))
+    return [grid.tile for grid in ranked]
 
 
 class GpuDirect(Solver):
@@ -174,8 +186,8 @@ class GpuDirect(Solver):
 
     def variants(self, problem: ConvProblem, device: Device) -> Iterator[Variant]:
         yield DirectVariant(problem, device)
-        if lengths := _ranked_run_lengths(problem, device):
-            yield SlidingVariant(problem, device, lengths[0])
+        if tiles := _ranked_tiles(problem, device):
+            yield SlidingVariant(problem, device, tiles[0])
         if problem.x.size and problem.y.size and not problem.sources[0].channels_last:
             x, y = (
                 TensorSpec.activations(t.shape, t.dtype, channels_last=True) for t in (problem.x, problem.y)
@@ -183,8 +195,8 @@ class GpuDirect(Solver):
             repacked = replace(problem, x=x, y=y)
             if problem.direction is Direction.BACKWARD_WEIGHTS:
                 yield Repacked(DirectVariant(repacked, device), repacked, device)
-            elif lengths := _ranked_run_lengths(repacked, device):
-                yield Repacked(SlidingVariant(repacked, device, lengths[0]), repacked, device)
+            elif tiles := _ranked_tiles(repacked, device):
+                yield Repacked(SlidingVariant(repacked, device, tiles[0]), repacked, device)
 
 
 def _weights_by_tap(conv: ConvBuffers, device: Device) -> tuple[Buffer, Step]:

@@ -1,13 +1,16 @@
 """Staged Winograd on a GPU: one launch a stage, or a loop over slices of tiles when memory is short."""
 
+import functools
 from dataclasses import replace
 
 from graphconv.core.devices import Device
-from graphconv.core.sizes import ceil_div
+from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape
 from graphconv.nodes.base import Node, Step
 from graphconv.nodes.winograd.input_transform import WinogradInput
 from graphconv.nodes.winograd.range_scan import parts_per_sample
+from graphconv.nodes.winograd.stage import MOST_CLUSTER
+from graphconv.nodes.winograd.transposing_blocks import TransposingBlocks
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.numerics.winograd.keeping import CHANNEL_MULTIPLE
 from graphconv.numerics.winograd.tiling import Tiling
@@ -79,20 +82,26 @@ def input_stage(
     if kept := conv.kept.get("x"):
         _, transform = input_nodes(conv, tiling, domain, rows=rows, channel_multiple=channel_multiple)
         return [], replace(transform, v=kept.values, tile_exponents=kept.exponents)
-    # A tile finds its own scale only if one block sees all of it.
-    scans = domain.is_scaled and (tiling.pieces > 1 or not conv.problem.x.channels_last)
-    conv, steps = with_dense_samples(conv, device) if scans else (conv, [])
-    scan, transform = input_nodes(
-        conv,
-        tiling,
-        domain,
+    nodes = functools.partial(
+        input_nodes,
+        tiling=tiling,
+        domain=domain,
         rows=rows,
         channel_multiple=channel_multiple,
-        scan_parts=parts_per_sample(conv.problem.x, device.processors) if scans else 0,
         halves_once=halves_once,
         folds=folds,
     )
-    return [*steps, Step.whole(scan)] if scan else steps, transform
+    x, most_cluster = conv.problem.x, MOST_CLUSTER if device.has_large_clusters else 1
+    # A tile finds its own scale only if one block, or one cluster, sees all of it.
+    columns = conv.problem.groups * round_up(conv.problem.group_in_channels, channel_multiple)
+    blocks = TransposingBlocks(tiling.positions, x.dtype.itemsize).covering(columns)
+    sees_tiles = x.channels_last or blocks <= most_cluster
+    if not domain.is_scaled or (tiling.pieces == 1 and sees_tiles):
+        return [], replace(nodes(conv)[1], most_cluster=most_cluster)
+    conv, steps = with_dense_samples(conv, device)
+    scan, transform = nodes(conv, scan_parts=parts_per_sample(conv.problem.x, device.processors))
+    assert scan is not None
+    return [*steps, Step.whole(scan)], transform
 
 
 def stage_steps(conv: ConvBuffers, nodes: WinogradNodes, gemm: tuple[Node, ...]) -> list[Step]:

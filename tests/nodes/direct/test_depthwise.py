@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import graphconv as gcv
-from graphconv.nodes.direct import depthwise
+from graphconv.nodes.direct.sliding_grid import SlidingTile
 from graphconv.numerics.tolerance import SAFETY_FACTOR
+from graphconv.solvers.direct import gpu as gpu_solver
 from tests.harness import (
     CLASSES,
     assert_matches_reference,
@@ -19,14 +20,34 @@ from tests.nodes.hopper.graphs import outputs_of, simulated_and_real
 
 SLIDING = "direct_fp32_sliding"
 
-# The class, x's shape, the filter's, the geometry, and the points to a thread.
-CASES = {
-    "7x7": ("bf16", (2, 192, 9, 30), (7, 7), {"padding": 3}, 14),
-    "uneven padding": ("fp32", (3, 24, 11, 13), (3, 4), {"padding": ((0, 4), (5, 1)), "dilation": (2, 1)}, 7),
-    "odd channels": ("fp16", (2, 7, 6, 19), (5, 5), {}, 8),
-    "1-D": ("fp32", (3, 10, 45), (17,), {"padding": 8}, 4),
-    "3-D": ("fp16", (2, 48, 5, 6, 3), (2, 3, 3), {"padding": 1, "dilation": (2, 1, 1)}, 4),
+# The class, x's shape, the filter's, the geometry, and a thread's points, rows and channels.
+CHANNELS_LAST = {
+    "7x7": ("bf16", (2, 192, 9, 30), (7, 7), {"padding": 3}, (7, 4, 2)),
+    "uneven padding": (
+        "fp32", (3, 24, 11, 13), (3, 4), {"padding": ((0, 4), (5, 1)), "dilation": (2, 1)}, (7, 1, 4)
+    ),
+    "odd channels": ("fp16", (2, 7, 6, 19), (5, 5), {}, (8, 4, 1)),
+    "1-D": ("fp32", (3, 10, 45), (31,), {"padding": 8}, (4, 1, 2)),
+    "3-D": ("fp16", (2, 48, 5, 6, 3), (2, 3, 3), {"padding": 1, "dilation": (2, 1, 1)}, (2, 2, 8)),
+    "a row at a time": ("bf16", (2, 40, 14, 15), (11, 11), {"padding": 5}, (4, 1, 2)),
+}  # fmt: skip
+CHANNELS_FIRST = {
+    "in runs of 4": ("bf16", (2, 19, 9, 28), (7, 7), {"padding": 3}, (4, 7, 1)),
+    "in runs of 8, and a last one beyond": ("fp16", (2, 5, 9, 24), (3, 3), {"padding": 1}, (16, 2, 1)),
+    "an odd width": ("bf16", (3, 6, 7, 19), (5, 5), {"padding": ((2, 2), (6, 0))}, (2, 4, 1)),
+    "a result of another width": ("fp32", (2, 6, 44), (4,), {"padding": 3}, (4, 1, 1)),
+    "a volume": ("fp32", (2, 3, 5, 6, 10), (3, 3, 3), {"padding": 1}, (2, 4, 1)),
+    "staged planes": ("bf16", (5, 37, 7, 7), (3, 3), {"padding": 1}, (7, 2, 1, 1)),
+    "staged bands": ("fp32", (2, 9, 3, 19, 22), (1, 5, 5), {"padding": (0, 2, 2)}, (4, 4, 1, 1)),
+    "a staged row": ("fp16", (1, 3, 1501), (4,), {"padding": 3}, (8, 1, 1, 1)),
+    "less than a chunk": ("bf16", (1, 2, 5), (3,), {}, (2, 1, 1, 1)),
 }
+CASES = CHANNELS_LAST | CHANNELS_FIRST
+
+
+@pytest.fixture
+def only_tile(monkeypatch):
+    return lambda tile: monkeypatch.setattr(gpu_solver, "_ranked_tiles", lambda *_: [SlidingTile(*tile)])
 
 
 def chosen(x_shape, filter_shape, dtype="bfloat16", *, channels_last=True, **geometry):
@@ -38,22 +59,25 @@ def chosen(x_shape, filter_shape, dtype="bfloat16", *, channels_last=True, **geo
     return only.estimate.variant
 
 
-@pytest.mark.parametrize(("width", "points"), [(56, 14), (16, 8), (7, 7), (4, 4)])
-def test_a_depthwise_layer_slides_in_runs_that_suit_its_width(width, points):
-    variant = chosen((256, 96, 32, width), (5, 5), padding=2)
-    assert (variant.name, variant.settings) == (SLIDING, {"points": points})
-    assert {other.settings["points"] for other in variant.alternatives()} == {4, 7, 8, 14} - {points}
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("size", [56, 32, 14])
+def test_a_depthwise_layer_slides_in_tiles_that_suit_its_size(size, channels_last):
+    variant = chosen((256, 96, size, size), (7, 7), padding=3, channels_last=channels_last)
+    assert variant.name == SLIDING
+    assert size % variant.tile.points == size % variant.tile.rows == 0
+    assert variant.tile not in {other.tile for other in variant.alternatives()}
 
 
-@pytest.mark.parametrize(
-    "other", [{"stride": 5}, {"dilation": 2}, {"channels_last": False}, {"dtype": "int8"}], ids=str
-)
+@pytest.mark.parametrize("points", [4, 7, 8, 14])
+def test_the_settings_of_earlier_releases_hold(points):
+    variant = chosen((64, 96, 32, 32), (7, 7), padding=3)
+    assert variant.with_settings({"points": points}).tile.points == points
+    assert variant.with_settings({"points": points, "unknown": 1}) is None
+
+
+@pytest.mark.parametrize("other", [{"stride": 5}, {"dilation": 2}, {"dtype": "int8"}], ids=str)
 def test_other_layers_do_not_slide(other):
     assert chosen((64, 96, 32, 32), (5, 5), **other).name != SLIDING
-
-
-def test_a_large_channels_first_layer_slides_over_copies():
-    assert chosen((64, 96, 32, 32), (7, 7), padding=3, channels_last=False).name == f"{SLIDING}_repacked"
 
 
 @simulated_and_real
@@ -69,15 +93,16 @@ def test_sliding_over_copies(gpu, transposed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", ["forward", "backward_data"])
-@pytest.mark.parametrize(("name", "x_shape", "filter_shape", "geometry", "points"), CASES.values(), ids=CASES)
-def test_against_the_reference(monkeypatch, name, x_shape, filter_shape, geometry, points, direction):
-    monkeypatch.setattr(depthwise, "_RUN_LENGTHS", (points,))
+@pytest.mark.parametrize("case", CASES)
+def test_against_the_reference(only_tile, case, direction):
+    name, x_shape, filter_shape, geometry, tile = CASES[case]
+    only_tile(tile)
     (dtype, tolerance), channels = CLASSES[name], x_shape[1]
     error, taken = problem_error(
-        direction, x_shape, (channels, 1, *filter_shape), dtype, "cuda", channels_last=True,
-        geometry={"groups": channels, **geometry}, algorithm=SLIDING,
+        direction, x_shape, (channels, 1, *filter_shape), dtype, "cuda", channels_last=case in CHANNELS_LAST,
+        geometry={"groups": channels, **geometry}, algorithm=[SLIDING, f"-{SLIDING}_repacked"],
     )  # fmt: skip
-    assert taken.estimate.variant.settings == {"points": points}
+    assert taken.estimate.variant.tile == SlidingTile(*tile)
     assert_within(error, tolerance)
     assert error.l2 <= max(SAFETY_FACTOR * taken.error, 3e-7)
 
@@ -86,24 +111,42 @@ def test_against_the_reference(monkeypatch, name, x_shape, filter_shape, geometr
 @pytest.mark.parametrize(
     ("filter_shape", "stride"), [((3, 3), 2), ((5, 5), (1, 2)), ((2, 4, 7), (2, 3, 3))], ids=str
 )
-def test_strides(filter_shape, stride):
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_strides(only_tile, filter_shape, stride, channels_last):
+    only_tile((4, 2, 2 if channels_last else 1))
     error, _ = problem_error(
-        "forward", (2, 24, *[23] * len(filter_shape)), (24, 1, *filter_shape), "float16", "cuda",
-        channels_last=True, geometry={"groups": 24, "padding": 1, "stride": stride}, algorithm=SLIDING,
+        "forward", (2, 24, *[24] * len(filter_shape)), (24, 1, *filter_shape), "float16", "cuda",
+        channels_last=channels_last, geometry={"groups": 24, "padding": 1, "stride": stride},
+        algorithm=[SLIDING, f"-{SLIDING}_repacked"],
     )  # fmt: skip
     assert_within(error, 1e-3)
 
 
 @pytest.mark.gpu
-def test_bias_residual_and_activations():
-    inputs = {"x": normal((2, 16, 9, 10), channels_last=True), "skip": normal((2, 16, 9, 10), seed=1)}
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_bias_residual_and_activations(only_tile, channels_last):
+    only_tile((4, 2, 4) if channels_last else (4, 2, 1, 1))
+    shape = (2, 16, 9, 10)
+    inputs = {"x": normal(shape, channels_last=channels_last), "skip": normal(shape, seed=1)}
     graph = gcv.Graph()
-    x, skip = graph.input("x", (2, 16, 9, 10), channels_last=True), graph.input("skip", (2, 16, 9, 10))
+    x, skip = graph.input("x", shape, channels_last=channels_last), graph.input("skip", shape)
     w, bias = graph.constant("w", normal((16, 1, 3, 3))), graph.constant("b", normal((16,)))
     y = graph.conv(x, w, bias, padding=1, groups=16, activation="silu")
     graph.output("y", graph.relu(graph.add(y, skip)))
     plan = gcv.plan(graph, device="cuda", algorithm=SLIDING)
     assert_matches_reference(graph, run_poisoned(plan, inputs, "cuda"), inputs, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [(2, 2, 8), (8, 2, 1), (8, 2, 1, 1)], ids=str)
+def test_a_result_of_a_wider_type(only_tile, tile):
+    only_tile(tile)
+    error, _ = problem_error(
+        "forward", (2, 16, 9, 16), (16, 1, 3, 3), "float16", "cuda", channels_last=tile[2] > 1,
+        geometry={"groups": 16, "padding": 1}, out_dtype="float32",
+        algorithm=[SLIDING, f"-{SLIDING}_repacked"],
+    )  # fmt: skip
+    assert_within(error, 1e-6)
 
 
 @pytest.mark.gpu

@@ -153,9 +153,9 @@ def training_step(algorithm, channels_last, *, channels=16, groups=1, for_weight
     return net
 
 
-def first_layer():
+def first_layer(kernel):
     net = Net((2, 3, 9, 8), "float16")
-    net.output("y", net.layer(net.x, algorithm="packed_taps", out_dtype="float32"))
+    net.output("y", net.layer(net.x, algorithm=f"packed_taps_fp16_{kernel}", out_dtype="float32"))
     return net
 
 
@@ -178,7 +178,9 @@ EVERY_KERNEL = {
         {},
         1e-3,
     ),
-    "packed taps": (first_layer(), {}, 1e-3),
+    "packed taps": (first_layer("resident"), {}, 1e-3),
+    "stem": (first_layer("mma"), {}, 1e-3),
+    "grouped": (training_step("grouped_split", False, groups=2, for_weights="direct"), {}, 1e-5),
     "direct": (training_step("direct", False, groups=2), {}, 1e-5),
     "sliding": (training_step("direct_fp32_sliding", True, groups=16, for_weights="direct"), {}, 1e-5),
     "around": (other_operations("float32", True), {}, 1e-6),
