@@ -179,8 +179,10 @@ class RandomGraph:
         return self.make_per_channel(g.reshape(normed, x.shape))
 
     def make_norm_of_channels(self, x):
-        length = self.g.sqrt(self.g.add(self.g.sum(self.g.square(x), 1, keepdim=True), 0.1))
-        return self.g.div(x, self.g.expand(length, x.shape))
+        """Of the positive ones, which both of their readers can find for themselves."""
+        g, positive = self.g, self.g.relu(x)
+        length = g.sqrt(g.add(g.sum(g.mul(positive, x), 1, keepdim=True), 0.1))
+        return g.div(g.add(positive, x), g.expand(length, x.shape))
 
     def make_perceptron(self, x):
         g, channels = self.g, x.shape[1]
