@@ -8,6 +8,8 @@ AlgorithmLike = str | Sequence[str]
 Patterns = tuple[str, ...]
 
 AUTO: Patterns = ("auto",)
+# Programs exclude the first to keep a NaN within its group. So that excludes the second, unless it is named.
+_MERGED_WINOGRAD, _MERGED_GROUPS = "winograd_fused_merged", "grouped_merged"
 
 
 def parse_algorithm(algorithm: object, operation: str) -> Patterns:
@@ -30,4 +32,6 @@ def selects(patterns: Patterns, variant: str) -> bool:
     """A list of exclusions alone leaves everything else in."""
     included = [pattern for pattern in patterns if not pattern.startswith("-")] or AUTO
     excluded = [pattern[1:] for pattern in patterns if pattern.startswith("-")]
+    if matches(_MERGED_GROUPS, variant) and not any(matches(p, variant) for p in included if p != "auto"):
+        excluded += [_MERGED_GROUPS for p in excluded if matches(p, _MERGED_WINOGRAD)]
     return any(matches(p, variant) for p in included) and not any(matches(p, variant) for p in excluded)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphconv as gcv
+from graphconv.nodes.base import Span
 from graphconv.nodes.direct.words import BlockTile
 from graphconv.solvers.direct import words
 from tests.harness import assert_matches_reference, conv_graph, normal, run_poisoned
@@ -71,6 +72,18 @@ def test_the_data_gradient(gpu):
     assert_matches_reference(graph, outputs_of(plan, inputs), inputs, 1e-6)
 
 
+@simulated_and_real
+@pytest.mark.parametrize(("channels", "copies_chunks"), [(40, "true"), (35, "false")])
+def test_a_slice_is_copied_in_chunks_only_if_its_points_are_aligned(gpu, channels, copies_chunks):
+    graph, inputs = gcv.Graph(), {"x": normal((2, channels, 7, 9), "float16", channels_last=True)}
+    x = graph.slice(graph.input("x", inputs["x"].shape, "float16", channels_last=True), 1, 0, 32)
+    graph.output("y", graph.conv(x, graph.constant("w", normal((32, 8, 3, 3), "float16")), groups=4))
+    plan = gcv.plan(graph, device=gpu, algorithm="grouped")
+    (node,) = plan._schedule.nodes
+    assert f"COPIES_CHUNKS = {copies_chunks}" in node.cuda_launch(Span(0, 1)).kernel.constants
+    assert_matches_reference(graph, outputs_of(plan, inputs), inputs, 1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("group", [2, 8])
@@ -93,6 +106,21 @@ def layer(shape=(64, 256, 28, 28), filters=(256, 8, 3, 3), dtype="float32", **op
 
 def test_it_is_chosen_by_its_cost():
     assert gcv.plan(layer(), device="h100")._schedule.choices[0].variant == "grouped_split_mma"
+
+
+@pytest.mark.parametrize(
+    ("patterns", "merges"),
+    [
+        ("-winograd_4x4", True),
+        ("-winograd_fused_merged", False),
+        (["auto", "-winograd"], False),
+        (["grouped", "direct", "-winograd"], True),
+    ],
+    ids=str,
+)
+def test_what_rules_out_winograd_on_merged_groups_rules_out_these_too(patterns, merges):
+    (choice,) = gcv.plan(layer(filters=(256, 4, 3, 3)), device="h100", algorithm=patterns)._schedule.choices
+    assert ("merged" in choice.variant) == merges
 
 
 @pytest.mark.parametrize(

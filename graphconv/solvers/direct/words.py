@@ -88,7 +88,7 @@ class WordsVariant(Variant):
             steps.append(copy_step(conv, "filter", conv.w, w, self.device))
         node = self.kernel(
             operation=conv.operation,
-            problem=self.problem,
+            problem=conv.problem,  # its x has any gaps, which decide what loads are aligned
             first=conv.x,
             second=w,
             writer=ResultWriter(conv.y),
