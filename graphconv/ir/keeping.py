@@ -20,6 +20,13 @@ def given(conv: Convolution, kept: Mapping[KeptForm, Value]) -> Convolution:
     return replace(conv, kept_forms=tuple(own), kept_operands=tuple(own.values()))
 
 
+def has_kept_transforms(program: Program) -> bool:
+    return any(
+        isinstance(each, KeptTransform) or (isinstance(each, Convolution) and each.kept_forms)
+        for each in program.operations
+    )
+
+
 def without_kept_operands(program: Program) -> Program:
     """Each convolution transforms its sources itself, and so can work in slices or tiles."""
     operations = (

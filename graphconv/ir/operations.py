@@ -189,6 +189,11 @@ class KeptTransform(_OfOneSource):
 
     problem: ConvProblem  # for its geometry: the source may lie in another order
     form: KeptForm
+    peak: Value | None = None  # one float32 that sets U's scale, in place of the source's largest magnitude
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.source, *filter(None, [self.peak]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ An operation or a field that a graph gains needs an entry here, and saving refus
 from typing import Any
 
 from graphconv.core.dtypes import DType
+from graphconv.core.errors import InvalidValueError
 from graphconv.core.layouts import Layout, RowLayout
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.tensors import TensorSpec
@@ -13,6 +14,7 @@ from graphconv.ir import axis_maps, elementary, scalars
 from graphconv.ir import operations as ops
 from graphconv.ir.decompositions import ROWS
 from graphconv.ir.expressions import Expression, Instruction
+from graphconv.ir.keeping import has_kept_transforms
 from graphconv.ir.reducers import Reducer, Stage
 from graphconv.ir.table import ElementwiseRow
 from graphconv.saving.codecs import (
@@ -156,6 +158,11 @@ def _value(stored: dict[str, Any]) -> ops.Value:
 
 
 def describe_graph(program: ops.Program, data: DataSection) -> dict[str, Any]:
+    if has_kept_transforms(program):
+        raise InvalidValueError(
+            "save: this plan is one pass of a training step, and shares kept transforms with the other. "
+            "Save the plan of a call without gradients, or this one's report, with the suffix .html"
+        )
     read = {operand for operation in program.operations for operand in operation.operands}
     read.update(program.outputs.values())
     return {

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.ir.operations import Convolution, Program, Value
+from graphconv.ir.keeping import given, kept_transform
+from graphconv.ir.operations import Convolution, KeptTransform, Program, Value
 from graphconv.numerics import convolution
 from graphconv.planning.schedule import Schedule
 from graphconv.runtime.arguments import Signature
@@ -49,6 +50,8 @@ def check(schedule: Schedule, inputs: Mapping[str, NDArray[Any]]) -> list[CheckR
                 if is_typical:
                     records.append(_measure(schedule, choices[operation], *sources, expected))
                 result = reference.apply_epilogue(operation, expected, values)
+            elif isinstance(operation, KeptTransform):  # each convolution is measured with one of its own
+                result = np.zeros(operation.result.shape, np.int8)
             else:
                 result = reference.evaluate_operation(operation, values)
             values[operation.result] = result.astype(operation.result.dtype.numpy)
@@ -86,7 +89,11 @@ def _run_bare(schedule: Schedule, choice: Choice, first: NDArray[Any], second: N
     problem = choice.operation.problem
     sources = Value("first", problem.sources[0]), Value("second", problem.sources[1])
     bare = Convolution("conv", problem, *sources, Value("y", problem.result.without_gaps()))
-    program = Program((bare.first, bare.second), (), (bare,), {"y": bare.result})
+    by_role = dict(zip(problem.direction.roles, sources, strict=False))
+    forms = filter(choice.estimate.variant.takes, choice.operation.kept_forms)
+    transforms = [kept_transform(f"kept_{form.role}", by_role[form.role], problem, form) for form in forms]
+    bare = given(bare, {each.form: each.result for each in transforms})
+    program = Program(sources, (), (*transforms, bare), {"y": bare.result})
     estimate = replace(choice.estimate, keeps_filters=False)
     alone = assemble(program, schedule.device, [replace(choice, operation=bare, estimate=estimate)])
     signature = Signature(alone)

@@ -10,6 +10,7 @@ from graphconv.nodes.base import Buffer, Memory, Span, present
 from graphconv.nodes.launch.launches import WARP, Launch, TensorStrides, channel_vec_size, kernel_launch
 from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.stage import DomainLayout, Pieces, WinogradStage
+from graphconv.numerics.winograd.keeping import sum_bits
 
 _VEC_SIZE = 2
 _THREAD_LIMIT = 256
@@ -78,8 +79,7 @@ class WinogradFilter(WinogradStage):
 
     @property
     def sum_bits(self) -> int:
-        """By which a sum over a row or a column of U can exceed its largest term."""
-        return (max(self.u.spec.shape[2:]) - 1).bit_length()
+        return sum_bits(self.u.spec)
 
     def seconds(self, units: int, device: Device) -> float:
         return cost.filter_seconds(self, units, device)

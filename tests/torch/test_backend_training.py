@@ -93,19 +93,27 @@ def test_a_gpus_backward_plan_passes_twice_over_each_norm(monkeypatch, simulated
     assert sum(bool(node.writer.epilogue) for node in simulated[1].nodes if node.kind == "implicit_gemm") == 1
 
 
-@pytest.mark.parametrize(("share", "kept"), [(4, 2), (0.5, 1)])
-def test_transforms_are_kept_for_the_gradients_while_there_is_room(share, kept, monkeypatch, simulated):
-    def ways(problem, *terms):
-        forms = tuple(KeptForm(role, (2, 2), True) for role in "wx")
+@pytest.fixture
+def keeps_all(monkeypatch):
+    """The algorithm with which each layer keeps all that its gradients can read, however small it is."""
+
+    def ways(problem, gradients, *terms):
+        roles = (role for role in "wx" if any(role in each.roles[:2] for each in gradients))
+        forms = tuple(KeptForm(role, (2, 2), True) for role in roles)
         return [Keeping(forms, 1e-5, sum(form.spec(problem).nbytes for form in forms))]
 
     monkeypatch.setattr(keeping, "planned_device", lambda device: resolve_device("h100", None, "test"))
     monkeypatch.setattr(keeping, "ways_to_keep", ways)
+    monkeypatch.setattr(keeping, "MOST_SHARE_OF_MEMORY", 100)
+    return ["winograd_2x2_fp16_m16", "winograd_2x2_fp16_m32_x"]
+
+
+@pytest.mark.parametrize(("share", "kept"), [(4, 2), (0.5, 1)])
+def test_transforms_are_kept_while_there_is_room(share, kept, monkeypatch, simulated, keeps_all):
     monkeypatch.setattr(keeping, "MOST_SHARE_OF_MEMORY", share)
     model = nn.Sequential(conv(32, 32), nn.Tanh(), conv(32, 32)).to(memory_format=torch.channels_last)
     x = torch.randn(2, 32, 4, 4).to(memory_format=torch.channels_last)
-    algorithm = ["winograd_2x2_fp16_m16", "winograd_2x2_fp16_m32_x"]
-    assert_within_twice_eagers_error(model, x, draws=1, algorithm=algorithm)
+    assert_within_twice_eagers_error(model, x, draws=1, algorithm=keeps_all)
     forward, backward = (collections.Counter(node.kind for node in each.nodes) for each in simulated)
     assert (forward["filter_transform"], forward["input_transform"]) == (2, 2)
     assert (backward["filter_transform"], backward["input_transform"]) == (2 - kept, 6 - kept)
@@ -114,6 +122,28 @@ def test_transforms_are_kept_for_the_gradients_while_there_is_room(share, kept, 
         for each in simulated[1].choices
         if each.operation.is_weight_gradient
     )
+
+
+def test_each_call_keeps_its_own_transforms(simulated, keeps_all):
+    """A layer that is called twice, a frozen one and a constant filter, with two calls pending."""
+
+    def forward(x, shared, frozen):
+        return F.conv2d(frozen(shared(shared(x).tanh())), x.new_full((8, 8, 3, 3), 1 / 64), padding=1) * 2
+
+    def gradients(call, model):
+        x = images.clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, call is not model):
+            loss = (call(x) - call(2 * x.flip(0))).float().square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return x.grad, model.layers[0].weight.grad
+
+    model, images = Composed(forward, conv(), conv().requires_grad_(False)), torch.randn(2, 8, 4, 4)
+    twin = copy.deepcopy(model)
+    found = gradients(compiled(model, algorithm=keeps_all), model)
+    for ours, eager in zip(found, gradients(twin, twin), strict=True):
+        assert (ours - eager).norm() < 0.03 * eager.norm()
+    assert [len(each.operation.kept_forms) for each in simulated[0].choices] == [2, 2, 1, 0]
 
 
 def test_room_goes_to_what_saves_most_for_its_bytes():

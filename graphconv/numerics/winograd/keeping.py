@@ -17,6 +17,11 @@ from graphconv.numerics.winograd.tiling import Tiling
 CHANNEL_MULTIPLE = 8
 
 
+def sum_bits(u: TensorSpec) -> int:
+    """By which a sum over a row or a column of U can exceed its largest term."""
+    return (max(u.shape[2:]) - 1).bit_length()
+
+
 class KeptForm(NamedTuple):
     """In the fp16 domain, for a filter that is not cut into pieces."""
 

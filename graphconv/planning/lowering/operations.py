@@ -77,7 +77,8 @@ def _keep(operation: KeptTransform, x: Buffer, y: Buffer, context: LoweringConte
     problem, form = operation.problem, operation.form
     problem = replace(problem, x=x.spec) if form.role == "x" else replace(problem, w=x.spec)
     conv = ConvBuffers(operation.name, problem, x=x, w=x, y=y, names=context.names)
-    return making_steps(conv, Kept.within(y, form, problem), context.device)
+    peak = context.buffers[operation.peak] if operation.peak else None
+    return making_steps(conv, Kept.within(y, form, problem), context.device, peak)
 
 
 def _copy_view(view: View, x: Buffer, y: Buffer, context: LoweringContext) -> list[Step]:

@@ -43,8 +43,9 @@ def repeat_cheap_work(program: Program) -> Program:
         if all(merged):
             stand_ins[producer] = None
             for reader, both in zip(own, merged, strict=True):
-                assert both is not None
-                stand_ins[reader] = replace(both, name=reader.name, fused=reader.fused)
+                assert isinstance(both, Elementwise)
+                fused = (producer.name, *producer.fused, *reader.fused)
+                stand_ins[reader] = replace(both, name=reader.name, kind=reader.kind, fused=fused)
     operations = (stand_ins.get(operation, operation) for operation in program.operations)
     return replace(program, operations=tuple(filter(None, operations)))
 

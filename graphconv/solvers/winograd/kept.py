@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from graphconv.core.devices import Device
-from graphconv.nodes.base import Step
+from graphconv.nodes.base import Buffer, Step
 from graphconv.nodes.winograd.filter_transform import WinogradFilter
 from graphconv.numerics.winograd.domains import Domain
 from graphconv.solvers.base import ConvBuffers, Kept
 from graphconv.solvers.winograd import gpu, weights
 
 
-def making_steps(conv: ConvBuffers, kept: Kept, device: Device) -> list[Step]:
+def making_steps(conv: ConvBuffers, kept: Kept, device: Device, peak: Buffer | None) -> list[Step]:
     """Of a forward convolution. They read only the tensor that has the form's role."""
     tiling, domain = kept.form.tiling(conv.problem), Domain.FP16_M32
     if kept.form.role == "x":
@@ -19,6 +19,6 @@ def making_steps(conv: ConvBuffers, kept: Kept, device: Device) -> list[Step]:
     scan = weights.whole_scan(conv, "U", "w", conv.w, device)
     filters = WinogradFilter(
         operation=conv.operation, tiling=tiling, domain=domain, w=conv.w, u=kept.values,
-        channel_exponents=kept.exponents, peaks=scan.peaks,
+        channel_exponents=kept.exponents, peaks=peak or scan.peaks,
     )  # fmt: skip
-    return [Step.whole(scan), Step.whole(filters)]
+    return [Step.whole(filters)] if peak else [Step.whole(scan), Step.whole(filters)]

@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.core.devices import Device
+from graphconv.core.dtypes import DType
+from graphconv.core.tensors import TensorSpec
 from graphconv.ir.keeping import given, kept_transform
 from graphconv.ir.operations import Convolution, Operation, Program, Value
 from graphconv.numerics import convolution
+from graphconv.numerics.winograd.keeping import KeptForm, sum_bits
 from graphconv.planning.assembly import assemble
 from graphconv.planning.selection.choice import Choice
 from graphconv.planning.selection.estimates import Task, estimate_at, offers
@@ -86,7 +89,9 @@ def measure(trials: Sequence[tuple[Yardstick, Variant]], device: Device) -> list
         conv = Convolution(f"y{index}", problem, *operands[sample], Value(f"y{index}", problem.result))
         for form in sample.choice.operation.kept_forms:
             if form.role == "w" and variant.takes(form):  # a kept U has other scales than a variant's own
-                transforms.append(kept_transform(f"u{index}", conv.second, problem, form))
+                peak = Value(f"peak{index}", TensorSpec.dense((1,), DType.FLOAT32))
+                inputs[peak] = _peak_for_the_layers_scale(sample, form)
+                transforms.append(replace(kept_transform(f"u{index}", conv.second, problem, form), peak=peak))
                 conv = given(conv, {form: transforms[-1].result})
         task = Task(Neighbourhood.of(conv), device)
         request = replace(sample.choice.request, task=task)
@@ -96,6 +101,14 @@ def measure(trials: Sequence[tuple[Yardstick, Variant]], device: Device) -> list
         yardstick.error(results[f"y{index}"]) if index in choices else None
         for index, (yardstick, _) in enumerate(trials)
     ]
+
+
+def _peak_for_the_layers_scale(sample: Sample, form: KeptForm) -> NDArray[np.float32]:
+    """An excerpt's own scale would be larger: it may lack the largest weight, and its sums are shorter."""
+    assert sample.weight_peaks is not None
+    whole, own = (sum_bits(form.parts(each)[0]) for each in (sample.choice.operation.problem, sample.problem))
+    peak = math.ldexp(float(sample.weight_peaks.max(initial=0)), whole - own)
+    return np.array([min(peak, float(np.finfo(np.float32).max))], np.float32)
 
 
 def _namesake(variant: Variant, sample: Sample, device: Device) -> Variant | None:

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem
+from graphconv.core.tensors import TensorSpec
 from graphconv.ir.operations import Constant, Convolution, Program, Value, constant_values
 from graphconv.nodes.base import Buffer
+from graphconv.nodes.winograd.range_scan import MOST_PARTS, RangeScan
 from graphconv.planning import passes
 from graphconv.planning.node_fusion.dataflow import Origin
 from graphconv.planning.probing.excerpts import excerpt_of, inside_border, pick_from
@@ -30,6 +32,7 @@ class Sample:
     problem: ConvProblem  # the excerpt's
     first: NDArray[Any]
     second: NDArray[Any]
+    weight_peaks: NDArray[Any] | None = None  # of all the weights, where they set a kept U's one scale
 
 
 def choices_at_risk(schedule: Schedule) -> list[Choice]:
@@ -76,6 +79,8 @@ def take_samples(schedule: Schedule, executor: Executor, choices: Sequence[Choic
             if isinstance(second, Origin)
             else pick_from(second, excerpt.second),
         ]
+        if any(form.role == "w" for form in choice.operation.kept_forms):
+            operands.append(_peaks(builder, second))
         pending.append((choice, excerpt.problem, operands))
     probes = builder.finish(each for *_, operands in pending for each in operands if isinstance(each, Buffer))
     probed, readout = executor.with_probes(probes)
@@ -86,6 +91,15 @@ def take_samples(schedule: Schedule, executor: Executor, choices: Sequence[Choic
         Sample(choice, problem, *(_array(each, probes, results) for each in operands))
         for choice, problem, operands in pending
     ]
+
+
+def _peaks(builder: ProbeBuilder, weight: Origin | NDArray[Any]) -> Buffer | NDArray[Any]:
+    if not isinstance(weight, Origin):
+        return np.abs(weight[np.isfinite(weight)])
+    peaks = builder.new_buffer(TensorSpec.dense((1, MOST_PARTS), DType.FLOAT32))
+    size = weight.source.spec.size
+    builder.add(RangeScan(operation=peaks.name, x=weight.source.view((1, size), (size, 1)), peaks=peaks))
+    return peaks
 
 
 def _array(operand: Buffer | NDArray[Any], probes: Probes, results: NDArray[np.uint8]) -> NDArray[Any]:

@@ -43,3 +43,16 @@ def test_readers_that_have_its_operands_repeat_a_cheap_value(function, passes):
     graph.output("each", graph.add(value, y))
     assert kinds(graph).count("elementwise") == passes
     assert_matches_reference(graph, outputs_on("h100", graph, inputs), inputs, 1e-3)
+
+
+def test_readers_keep_their_kinds_and_name_the_work_that_they_repeat():
+    graph = gcv.Graph()
+    x = graph.input("x", (4, 5))
+    positive = graph.relu(x, name="positive")
+    graph.output("sum", graph.add(positive, x))
+    graph.output("difference", graph.sub(positive, x))
+    operations = gcv.plan(graph, device="h100")._schedule.program.operations
+    assert [(each.kind, each.fused) for each in operations] == [
+        ("add", ("positive",)),
+        ("sub", ("positive",)),
+    ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphconv.api.plans import Plan
 from graphconv.runtime.executor import Executor, Readout
+from graphconv.tuning import checking
 from graphconv.tuning.data import measuring
 from graphconv.tuning.data.samples import choices_at_risk
 from graphconv.tuning.data.watching import Watch
@@ -49,7 +50,8 @@ class SimulatedExecutor(Executor, Readout):
 
 def simulate_gpus(monkeypatch):
     monkeypatch.setattr(Plan, "_start", lambda plan: SimulatedExecutor(plan._schedule))
-    monkeypatch.setattr(measuring, "make_executor", lambda schedule, *_, **__: SimulatedExecutor(schedule))
+    for module in (checking, measuring):
+        monkeypatch.setattr(module, "make_executor", lambda schedule, *_, **__: SimulatedExecutor(schedule))
 
 
 def watched_steps(schedule):

@@ -5,7 +5,7 @@ import pytest
 
 import graphconv as gcv
 from graphconv.api.guarding import Guard
-from graphconv.core.errors import AccuracyWarning
+from graphconv.core.errors import AccuracyWarning, InvalidValueError
 from graphconv.core.problems import Direction, forward_problem
 from graphconv.graph.keeping import add_kept_transform, offer_kept
 from graphconv.numerics import convolution
@@ -104,16 +104,45 @@ def test_one_scale_holds_the_longest_sums_of_both_directions(scale, target):  # 
     assert small / large == pytest.approx(1 / 1990, rel=0.02)
 
 
+def guard_plan(step, index):
+    guard, feed = Guard(step.plans[index]), step.feed(step.plans[index])
+    with pytest.warns(AccuracyWarning):
+        guard.run(lambda each, executor: executor.run(each._signature.bind(feed, None, None), None))
+    step.plans[index] = guard.plan
+
+
 def test_the_check_sees_what_one_scale_loses(target):  # noqa: F811
     """A filter that the gradient does not reach outweighs the rest beyond fp16's range."""
     step = Step("plain", "w", target)
     step.tensors["w"][0], step.tensors["dy"][:, 0] = 1e12, 0
     assert step.errors()[2].l2 > 0.5
-    guard, feed = Guard(step.plans[1]), step.feed(step.plans[1])
-    with pytest.warns(AccuracyWarning):
-        guard.run(lambda each, executor: executor.run(each._signature.bind(feed, None, None), None))
-    step.plans[1] = guard.plan
+    guard_plan(step, 1)
     assert_within(step.errors()[2], TOLERANCE)
+
+
+def test_the_check_takes_the_scale_of_all_filters_and_not_of_its_sample(target):  # noqa: F811
+    """The sample has the even filters. A forward pass that has moved still makes U for the gradient."""
+    step = Step("plain", "w", target)
+    step.tensors["w"][1, 0], step.tensors["x"][:, 0] = 1e12, 0
+    assert step.errors()[0].l2 > 0.5
+    guard_plan(step, 0)
+    y, _, dx = step.errors()
+    assert_within(y, TOLERANCE)
+    assert dx.l2 < TOLERANCE
+
+
+def test_a_plans_own_check_measures_with_what_is_kept(target):  # noqa: F811
+    step = Step("plain", "wx", target)
+    step.tensors["w"][1, 0], step.tensors["x"][:, 0], step.tensors["dy"][:, 1] = 1e12, 0, 0
+    step.errors()
+    rows = [row for plan in step.plans for row in plan.check(step.feed(plan))]
+    assert [row.ok for row in rows] == [False, True, False]
+
+
+def test_a_plan_with_kept_transforms_says_why_it_cannot_be_saved(tmp_path):
+    for plan in Step("plain", "w", "h100").plans:
+        with pytest.raises(InvalidValueError, match="one pass of a training step"):
+            plan.save(tmp_path / "pass.plan")
 
 
 def test_under_a_workspace_limit_the_convolutions_transform_for_themselves():

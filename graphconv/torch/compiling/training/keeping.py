@@ -13,6 +13,7 @@ from graphconv.core.devices import Device
 from graphconv.core.problems import Direction
 from graphconv.planning.selection.keeping import Keeping, ways_to_keep
 from graphconv.runtime.discovery import resolve_device
+from graphconv.torch.compiling.moves import FILLS
 from graphconv.torch.compiling.traced import aten, example_of, is_fixed, is_incoming_gradient
 from graphconv.torch.compiling.training.gradients import CONVOLUTION_GRADIENTS
 from graphconv.torch.compiling.training.kept import kept_transform, layer_problem, with_transforms
@@ -73,18 +74,16 @@ def _layers(graph: fx.Graph, options: Options) -> Iterator[_Layer]:
         (*map(without_aliases, node.args[1:3]), repr(node.args[4:-1])): node
         for node in graph.find_nodes(op="call_function", target=CONVOLUTION_GRADIENTS)
     }
+    constants = _constants(graph)
     for forward in graph.find_nodes(op="call_function", target=aten.convolution.default):
         source, weight, _, stride, padding, dilation, transposed, _, groups = forward.args
         backward = gradients.pop((*map(without_aliases, (source, weight)), repr(forward.args[3:])), None)
         x, w = map(example_of, (source, weight))
         is_plain = is_fixed(x) and is_fixed(w) and set(stride) == {1} and not transposed
-        if backward is None or not is_plain or "recompute" in forward.meta:
+        if backward is None or not is_plain or "recompute" in forward.meta or constants & {source, weight}:
             continue
-        if (
-            (device := planned_device(x.device)) is None
-            or refusal(forward, options)
-            or refusal(backward, options)
-        ):
+        device = planned_device(x.device)
+        if device is None or refusal(forward, options) or refusal(backward, options):
             continue
         geometry = list(x.shape), list(w.shape), padding, dilation, groups
         needed = zip((Direction.BACKWARD_DATA, Direction.BACKWARD_WEIGHTS), backward.args[-1], strict=False)
@@ -100,6 +99,15 @@ def _layers(graph: fx.Graph, options: Options) -> Iterator[_Layer]:
         directions = [direction for direction, is_needed in needed if is_needed]
         if ways := ways_to_keep(problem, directions, device, terms):
             yield _Layer(forward, backward, geometry, ways)
+
+
+def _constants(graph: fx.Graph) -> set[fx.Node]:
+    """Fills, and what follows from them alone. A plan holds those, and transforms them only once."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op == "call_function" and (node.target in FILLS or found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
 
 
 def _keep(layer: _Layer, way: Keeping) -> None:
