@@ -2,8 +2,10 @@
 //
 // A row of the block takes one tile with all its channels, VEC_SIZE to a thread. So it finds the tile's
 // scale from values already in registers, and range scaling needs no pass of its own over x,
-// unless several windows must share a scale.
+// unless several windows must share a scale. Where such a block would fill its multiprocessor, a cluster shares the
+// tile.
 #include "common/early_start.cuh"
+#include "winograd/peak_exchange.cuh"
 #include "winograd/winograd_input.cuh"
 
 constexpr bool IS_MAPPED = UPSAMPLES || HAS_ENDS || has_border(0) || has_border(1) || has_border(2);
@@ -40,9 +42,14 @@ inline float peak_of_other_columns(const Arguments& args, const InputWindow& win
   return peak;
 }
 
-extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREAD_LIMIT)
+#if __CUDA_ARCH__ >= 900
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+        winograd_input(const __grid_constant__ Arguments args) {
+  const PeakExchange<1> peaks;
   await_previous_kernel();
-  const unsigned column_blocks = WHOLE_TILES ? 1 : ceil_div(args.layout.columns(), blockDim.x * VEC_SIZE);
+  const unsigned column_blocks = WHOLE_TILES ? CLUSTER : ceil_div(args.layout.columns(), blockDim.x * VEC_SIZE);
   const TileAssignment assigned(args, blockDim.y, column_blocks, blockDim.x * VEC_SIZE);
   const int column = assigned.block_column + threadIdx.x * VEC_SIZE;
   const InputWindow window = window_at(args, assigned);
@@ -54,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(THREAD_LIMIT) winograd_input(const 
     peak = peak_of_other_columns(args, window, column);
   InputTile tile;
   load_tile(args, window, column, tile);
-  if constexpr (SCALED) peak = SCANNED ? warp_peak(peak) : block_row_peak(fmaxf(peak, finite_peak(tile)));
+  if constexpr (SCALED)
+    peak = SCANNED ? warp_peak(peak) : peaks.largest(block_row_peak(fmaxf(peak, finite_peak(tile))));
   if (assigned.row < args.grid.tile_count && column < args.layout.columns())
     transform_into_v(args, tile, exponent_for_peak(peak), assigned.row, assigned.piece, column);
 }

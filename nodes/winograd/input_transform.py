@@ -35,7 +35,7 @@ from graphconv.nodes.winograd.transposing_blocks import BLOCK_TILES, Transposing
 from graphconv.numerics.winograd.tiling import Tiling
 
 # Small blocks let more tiles overlap their loads and their arithmetic.
-_BLOCK_THREADS = 128
+_BLOCK_THREADS, _FEWEST_BLOCKS = 128, 3
 _NARROW_TILES = 2  # along the width
 
 
@@ -115,7 +115,7 @@ class WinogradInput(WinogradStage):
     prologue: Prologue = field(default_factory=Prologue)
     border: Border = field(default_factory=Border)  # the tiles cover it, and x lacks it
     ends: Ends = field(default_factory=Ends)
-    most_cluster: int = 1  # blocks that may share a channels-first tile, to find its scale
+    most_cluster: int = 1  # blocks that may share a tile, to find its scale
 
     @property
     def absorbed(self) -> Sequence[str]:
@@ -255,11 +255,17 @@ class WinogradInput(WinogradStage):
             return self._transposing_launch(span)
         vec_size, row_length = self.vec_size, self.columns
         thread_limit = _thread_limit(self.tiling.positions * vec_size)
-        rounds = ceil_div(row_length, vec_size * thread_limit)
+        # With a few blocks to a multiprocessor, one loads while another stores.
+        rounds = ceil_div(row_length, vec_size * (thread_limit // _FEWEST_BLOCKS // WARP * WARP))
+        cluster = rounds if self._finds_scales else 1
+        if cluster > self.most_cluster:
+            rounds, cluster = ceil_div(row_length, vec_size * thread_limit), 1
         team = round_up(ceil_div(row_length, vec_size * rounds), WARP)
-        constants = {"THREAD_LIMIT": thread_limit, "WHOLE_TILES": row_length <= team * vec_size}
+        constants = {"THREAD_LIMIT": thread_limit, "WHOLE_TILES": rounds == cluster, "CLUSTER": cluster}
         block = (team, max(1, _BLOCK_THREADS // team))
-        return self._launch("winograd_input", span, vec_size, constants, block, rounds)
+        return replace(
+            self._launch("winograd_input", span, vec_size, constants, block, rounds), cluster=cluster
+        )
 
     def _transposing_launch(self, span: Span) -> KernelLaunch:
         blocks, layout, step = self.transposing_blocks, self._layout(), self.x.spec.strides[1]

@@ -14,6 +14,7 @@ from tests.harness import (
     CLASSES,
     assert_matches_reference,
     assert_within,
+    conv_graph,
     normal,
     problem_error,
     run_poisoned,
@@ -171,3 +172,13 @@ def test_int8_is_refused():
         gcv.conv(x, w, algorithm="winograd")
     problem = forward_problem(*(TensorSpec.dense(array.shape, DType.INT8) for array in (x, w)))
     assert "not exact for int8" in StagedWinograd().refusal(problem, describe_cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [260, 1090, 2100], ids=["two blocks", "five", "more than a cluster"])
+def test_a_tile_of_many_channels_finds_its_scale_in_the_last(channels):
+    x = normal((2, channels, 7, 13), scale=1e-2, channels_last=True)
+    x[:, -1, :, :3] = 300
+    graph = conv_graph(x, normal((8, channels, 3, 3)), padding=1)
+    plan = gcv.plan(graph, device="cuda", algorithm="winograd_6x6_split", tolerance=1e-4)
+    assert_matches_reference(graph, run_poisoned(plan, {"x": x}, "cuda"), {"x": x}, 2e-5)
