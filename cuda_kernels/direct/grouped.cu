@@ -41,7 +41,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 using Filter = Words<ROW_CHUNKS>[TAPS_H];
 using Sums = float[STRIPS][ROWS][4];
 
-inline int lane() { return threadIdx.x % WARP; }
 inline int warp_channel() { return threadIdx.x / WARP * 8; }
 
 struct Tile {

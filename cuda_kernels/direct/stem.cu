@@ -43,8 +43,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 using Fetched = unsigned[ROW_ROUNDS * COLUMN_ROUNDS][PLANES];
 using Sums = float[2][PRODUCTS][4];
 
-inline int lane() { return threadIdx.x % WARP; }
-
 // The output channel of a thread's sum. Those of one store are neighbours.
 constexpr int column_of(int quarter, int sum) {
   return (sum / RESULT_VEC_SIZE * 4 + quarter) * RESULT_VEC_SIZE + sum % RESULT_VEC_SIZE;

@@ -5,6 +5,8 @@
 
 constexpr int PER_WORD = 4 / sizeof(Source), HALVES = SPLIT ? 2 : 1;
 
+inline int lane() { return threadIdx.x % WARP; }
+
 // The tensor cores would truncate.
 inline unsigned rounded_word(unsigned bits) {
   if constexpr (PER_WORD == 1 && !SPLIT) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
