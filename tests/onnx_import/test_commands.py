@@ -37,9 +37,9 @@ def test_plan_takes_the_model_whole(command):
     graph = gcv.from_onnx("net.onnx", input_shapes={"x": (2, 8, 6, 6)}, dtype="float16")
     assert entry["name"] == "net"
     assert entry["plan"]["workspace_bytes"] == gcv.plan(graph, device="h100").workspace_bytes > 0
-    first, last = (
-        command(f"plan net.onnx {SHAPE} --device h100 {flag}").out for flag in ("", "--channels-last")
-    )
+    # This kernel needs a copy of a channels-first input.
+    line = f"plan net.onnx {SHAPE} --device h100 --dtype float16 --algorithm implicit_gemm_fp16_wgmma"
+    first, last = (command(f"{line} {flag}").out for flag in ("", "--channels-last"))
     assert first.startswith("== net\n")
     assert first != last
 
