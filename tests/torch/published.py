@@ -95,6 +95,8 @@ def test_in_training_every_gradient_is_within_twice_pytorchs_error(name, device)
     pytest.importorskip(LIBRARIES.get(name, "torch"))
     if name in TRAINED:
         model, inputs, *_ = TRAINED[name](True)
+        if name == "nnunet":  # its last norm would see two points, where even PyTorch's gradients are noise
+            inputs = [torch.randn(1, 1, 64, 64, 64)]
     else:
         with torch.no_grad():  # or a weight norm's result could not be copied
             model, shape = OTHERS[name][0]()
