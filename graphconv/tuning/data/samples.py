@@ -95,7 +95,8 @@ def take_samples(schedule: Schedule, executor: Executor, choices: Sequence[Choic
 
 def _peaks(builder: ProbeBuilder, weight: Origin | NDArray[Any]) -> Buffer | NDArray[Any]:
     if not isinstance(weight, Origin):
-        return np.abs(weight[np.isfinite(weight)])
+        magnitudes: NDArray[Any] = np.abs(weight[np.isfinite(weight)])
+        return magnitudes
     peaks = builder.new_buffer(TensorSpec.dense((1, MOST_PARTS), DType.FLOAT32))
     size = weight.source.spec.size
     builder.add(RangeScan(operation=peaks.name, x=weight.source.view((1, size), (size, 1)), peaks=peaks))
