@@ -65,5 +65,4 @@ class OrTurned(Solver):
 
 def _with_channels_last_result(problem: ConvProblem) -> ConvProblem:
     spec = TensorSpec.activations(problem.result.shape, problem.result.dtype, channels_last=True)
-    result: dict[str, Any] = {problem.direction.roles[2]: spec}
-    return replace(problem, **result)
+    return problem.with_result(spec)

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from graphconv.core.tensors import TensorSpec
+from graphconv.nodes.launch.vectors import point_run
 
 SECTOR_BYTES = 32
 # A warpgroup stores its rows together: see cuda_kernels/hopper/hopper_planes.cuh.
@@ -37,11 +38,7 @@ class Runs(NamedTuple):
     @classmethod
     def of(cls, result: TensorSpec, length: int, step: int) -> "Runs":
         """For tiles that take so many points of a row, from multiples of `step` on."""
-        *sizes, width = result.shape
-        strides = (stride for size, stride in zip(sizes, result.strides, strict=False) if size > 1)
-        return cls(
-            min(length, width, _STORED_ROWS) or 1, math.gcd(step, width, sector_points(result), *strides)
-        )
+        return cls(min(length, result.shape[-1], _STORED_ROWS) or 1, point_run(result, step, SECTOR_BYTES))
 
     def split_stores(self, result: TensorSpec) -> float:
         """Those that fill part of a sector, for each sector of a result that is not interleaved."""

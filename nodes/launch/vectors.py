@@ -20,10 +20,10 @@ def vec_size_along(buffer: Buffer, axis: int) -> int:
     return aligned_vec_size(buffer, shape[axis], *others) if strides[axis] == 1 else 1
 
 
-def point_run(tensor: TensorSpec, step: int) -> int:
+def point_run(tensor: TensorSpec, step: int, most_bytes: int = POINTER_ALIGNMENT) -> int:
     """The widest access along the last axis of an aligned tensor, at any multiple of `step` points."""
     others = (stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size > 1)
-    widest = POINTER_ALIGNMENT // tensor.dtype.itemsize
+    widest = most_bytes // tensor.dtype.itemsize
     return math.gcd(widest, step, tensor.shape[-1], *others) if tensor.strides[-1] == 1 else 1
 
 
