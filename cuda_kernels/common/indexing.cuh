@@ -3,6 +3,8 @@
 
 // Tensors are seen as 3-D, with axes D, H and W; the first 3 - RANK hold one element.
 constexpr int FIRST_AXIS = 3 - RANK;
+// Winograd down the rows stands a 1-D signal on end.
+constexpr int DOWN = RANK == 1 ? 2 : 1, ACROSS = 3 - DOWN;
 
 // The mark of an offset with no element behind it.
 constexpr int64 NOWHERE = -0x7fffffffffffffffLL;

@@ -6,13 +6,14 @@ struct alignas(16) Chunk {
   unsigned words[4];
 };
 
-// An unwanted chunk is not read, and arrives as zeros.
-template <bool THROUGH_L1> inline void copy_async(unsigned target, const Chunk* source, bool wanted) {
-  const int bytes = wanted ? sizeof(Chunk) : 0;
+// Unwanted bytes are not read, and arrive as zeros. Only whole chunks can bypass L1.
+template <int BYTES, bool THROUGH_L1 = (BYTES < sizeof(Chunk))>
+inline void copy_async(unsigned target, const void* source, bool wanted) {
+  const int read = wanted ? BYTES : 0;
   if constexpr (THROUGH_L1)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(read));
   else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(read));
 }
 
 inline void close_copy_group() { asm volatile("cp.async.commit_group;"); }
@@ -21,7 +22,7 @@ template <int STILL_PENDING> inline void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
-// Four 8 × 8 matrices. VecSizes 8i to 8i + 7 give the addresses of the rows of matrix i.
+// Four 8 × 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 template <bool TRANSPOSE> inline void load_matrices(unsigned (&matrices)[4], unsigned row_address) {
   if constexpr (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

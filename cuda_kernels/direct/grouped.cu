@@ -73,8 +73,8 @@ inline void copy_patch(const Arguments& args, const Tile& tile, Shared& shared) 
     if (first + THREADS / SLAB_CHUNKS > PATCH_H * PATCH_W && point >= PATCH_H * PATCH_W) break;
     const Source* source;
     const bool inside = tile.find(args, point, source) & channel < args.channels;
-    copy_async<false>(__cvta_generic_to_shared(&shared.patch[point][chunk]),
-                      reinterpret_cast<const Chunk*>(source + channel), inside);
+    copy_async<sizeof(Chunk), false>(__cvta_generic_to_shared(&shared.patch[point][chunk]),
+                                     reinterpret_cast<const Chunk*>(source + channel), inside);
   }
   close_copy_group();
 }

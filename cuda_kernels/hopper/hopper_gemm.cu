@@ -2,8 +2,10 @@
 // As implicit GEMM the stack runs over groups, rows are points, and terms (tap, channel). As Winograd's batched
 // GEMM it runs over positions, rows are tiles, and there are taps only along an axis that is folded into the sum.
 #include "hopper/hopper_phases.cuh"
+#include "hopper/hopper_planar_rows.cuh"
+#include "hopper/hopper_stream_k.cuh"
 
-static_assert(!(HAS_HALO && SPLIT));
+static_assert(HAS_HALO + SPLIT + IS_PLANAR <= 1);
 
 // Where an operand's next GEMM and its low halves lie, in the coordinates of its map.
 struct OperandSteps {
@@ -13,12 +15,14 @@ struct OperandSteps {
 struct Arguments {
   TensorMap left, right;
   Destination destination;
+  Planes planes;
+  Shares shares;
   int64 gemm_stride;  // of the result, beyond what its channels step
   OperandSteps left_steps, right_steps;
   Divider points[3], column_blocks, row_blocks;
   Phases phases;
   int taps[3], padding[3], dilation[3], stride[3];
-  int tap_terms, tap_stages, tap_pitch, gemm_channels;
+  int tap_pitch, gemm_channels;
   int left_bytes, width;  // of one copy, and of the result
   unsigned rows, columns, tiles;
 };
@@ -33,7 +37,9 @@ template <class Visit> inline void for_each_tap(const Arguments& args, const Pha
     visit(tap, shift);
 }
 
-inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
+// The channels run slowest, so that the taps find in L2 what the first one brought.
+inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stages) {
+  Tile tile(args, piece.tile);
   const Phase phase(args.phases, tile);
   // A block past the last row still fetches its share of the columns for the cluster.
   const unsigned first_row = min(tile.first_row, args.rows - 1);
@@ -43,47 +49,58 @@ inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
   int corner[3];
   find_corner(args, point, corner);
 
-  const auto copy_tap = [&](const short (&shift)[3], int right_term) {
-#pragma unroll 1
-    for (int term = 0; term < args.tap_terms; term += STAGE_TERMS) {
-      const Slot slot = stages.fill(HALVES * (ROW_BYTES + COPIED_COLUMN_BYTES));
+  const auto copy_tap = [&](const short (&shift)[3], int tap, int term) {
+    const Slot slot = stages.fill(HALVES * (ROW_BYTES + COPIED_COLUMN_BYTES));
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) {
-        const unsigned target = slot.address + half * HALF_BYTES;
-        const int left_term = tile.gemm * args.left_steps.gemm_term + half * args.left_steps.low_term + term;
-        if constexpr (GATHERS)
-          args.left.gather<RANK>(target, slot.landed, left_term, outer, corner, shift);
-        else
-          args.left.copy(target, slot.landed, left_term, outer);
-        copy_columns(args.right, target + ROW_BYTES, slot.landed, right_term + half * args.right_steps.low_term + term,
-                     column);
-      }
-    }
-  };
-  const auto copy_taps_with_halo = [&](short d_shift, short h_shift, int first_tap) {
-#pragma unroll 1
-    for (int term = 0; term < args.tap_terms; term += STAGE_TERMS) {
-      const Slot slot = stages.fill(args.left_bytes + phase.tap_count(2, args.taps[2]) * COPIED_COLUMN_BYTES);
-      args.left.gather<RANK>(slot.address, slot.landed, tile.gemm * args.left_steps.gemm_term + term, outer, corner,
-                             {d_shift, h_shift, 0});
-      unsigned target = slot.address + ROW_BYTES;
-      for_each_tap(args, phase, 2, [&](int w, short) {
-        copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column);
-        target += COLUMN_BYTES;
-      });
-    }
-  };
-  for_each_tap(args, phase, 0, [&](int d, short d_shift) {
-    for_each_tap(args, phase, 1, [&](int h, short h_shift) {
-      const int first_tap = (d * args.taps[1] + h) * args.taps[2];
-      if constexpr (HAS_HALO)
-        copy_taps_with_halo(d_shift, h_shift, first_tap);
+    for (int half = 0; half < HALVES; ++half) {
+      const unsigned target = slot.address + half * HALF_BYTES;
+      const int left_term = tile.gemm * args.left_steps.gemm_term + half * args.left_steps.low_term + term;
+      if constexpr (GATHERS)
+        args.left.gather<RANK>(target, slot.landed, left_term, outer, corner, shift);
       else
-        for_each_tap(args, phase, 2, [&](int w, short w_shift) {
-          copy_tap({d_shift, h_shift, w_shift}, (first_tap + w) * args.tap_pitch);
-        });
+        args.left.copy(target, slot.landed, left_term, outer);
+      copy_columns(args.right, target + ROW_BYTES, slot.landed,
+                   tap * args.tap_pitch + half * args.right_steps.low_term + term, column);
+    }
+  };
+  const auto copy_taps_with_halo = [&](short d_shift, short h_shift, int first_tap, int term) {
+    const Slot slot = stages.fill(args.left_bytes + phase.tap_count(2, args.taps[2]) * COPIED_COLUMN_BYTES);
+    args.left.gather<RANK>(slot.address, slot.landed, tile.gemm * args.left_steps.gemm_term + term, outer, corner,
+                           {d_shift, h_shift, 0});
+    unsigned target = slot.address + ROW_BYTES;
+    for_each_tap(args, phase, 2, [&](int w, short) {
+      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column);
+      target += COLUMN_BYTES;
     });
-  });
+  };
+#pragma unroll 1
+  for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS)
+    for_each_tap(args, phase, 0, [&](int d, short d_shift) {
+      for_each_tap(args, phase, 1, [&](int h, short h_shift) {
+        const int first_tap = (d * args.taps[1] + h) * args.taps[2];
+        if constexpr (HAS_HALO)
+          copy_taps_with_halo(d_shift, h_shift, first_tap, term);
+        else
+          for_each_tap(args, phase, 2,
+                       [&](int w, short w_shift) { copy_tap({d_shift, h_shift, w_shift}, first_tap + w, term); });
+      });
+    });
+}
+
+inline void copy_planes(const Arguments& args, const Piece& piece, Stages& stages) {
+  const Tile tile(args, piece.tile);
+  const PlanarCopier copier(args.planes, tile, args.rows);
+  const bool is_elected = threadIdx.x % WARPGROUP == 0;
+#pragma unroll 1
+  for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS) {
+    const Slot slot = stages.fill(COPIED_COLUMN_BYTES, is_elected);
+    if (is_elected) copy_columns(args.right, slot.address + ROW_BYTES, slot.landed, term, tile.first_column);
+    copier.copy(slot, term);
+  }
+}
+
+inline void copy_tile(const Arguments& args, const Piece& piece, Stages& stages) {
+  (IS_PLANAR ? copy_planes : copy_windows)(args, piece, stages);
 }
 
 // With a halo the GEMM has a row for each point of the padded width, and the last few in each have no result.
@@ -105,20 +122,28 @@ inline void for_each_part(const Arguments& args, const Tile& tile, const Phase& 
   }
 }
 
-inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages& stages, WarpMoments& moments) {
+inline void compute_tile(const Arguments& args, const Piece& piece, int consumer, Stages& stages,
+                         WarpMoments& moments) {
+  Tile tile(args, piece.tile);
   const Phase phase(args.phases, tile);
   const int first_row = consumer * ROW_TILES * 64;
-  if constexpr (Epilogue::POINT_OPERANDS > 0)
+  const bool stores = !STREAM_K || piece.end_stage == args.shares.stages.divisor;
+  if (Epilogue::POINT_OPERANDS > 0 && stores)
     for_each_part(args, tile, phase, first_row,
                   [&](int, const auto&... where) { prefetch_operands(args.destination, where...); });
   Sums totals[ROW_TILES] = {};
-  const int stage_count = phase.tap_count(0, args.taps[0]) * phase.tap_count(1, args.taps[1]) * args.tap_stages,
+  const int stage_count = phase.tap_count(0, args.taps[0]) * phase.tap_count(1, args.taps[1]) *
+                          (piece.end_stage - piece.first_stage),
             taps = phase.tap_count(2, args.taps[2]);
   if constexpr (HAS_HALO)
     sum_halo_tile(stages, stage_count, taps, first_row + phase.first_shift(2, args.dilation[2]), args.dilation[2],
                   totals);
   else
-    sum_tile(stages, stage_count * taps, first_row, totals);
+    (IS_PLANAR ? sum_planar_tile : sum_tile)(stages, stage_count * taps, first_row, totals);
+  if constexpr (STREAM_K) {
+    if (!stores) return Handover::give(args.shares, totals);
+    Handover::take(args.shares, piece, totals);
+  }
   Stored results[ROW_TILES];
   unsigned samples[2 * ROW_TILES];
   for_each_part(args, tile, phase, first_row, [&](int part, const Row(&rows)[2], const auto&... channels) {
@@ -128,4 +153,6 @@ inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages&
   moments.add(results, samples, tile.gemm * args.gemm_channels + tile.first_column, args.columns - tile.first_column);
 }
 
-HOPPER_KERNEL hopper_gemm(const __grid_constant__ Arguments args) { run_gemm(args); }
+HOPPER_KERNEL hopper_gemm(const __grid_constant__ Arguments args) {
+  run_gemm(args, [&](auto work) { for_each_piece(args.shares, args.tiles, work); });
+}

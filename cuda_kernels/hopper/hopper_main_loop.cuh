@@ -6,7 +6,7 @@
 // With a halo, the left lines run on past the tile's, and serve all the taps along the width, each with its columns.
 constexpr int ROW_TILES = BLOCK_ROWS / CONSUMERS / 64, ROW_BYTES = (BLOCK_ROWS + HALO_ROWS) * LINE_BYTES;
 constexpr int HALF_BYTES = ROW_BYTES + STAGE_TAPS * COLUMN_BYTES, HALVES = SPLIT ? 2 : 1;
-constexpr bool HAS_HALO = HALO_ROWS > 0;
+constexpr bool HAS_HALO = HALO_ROWS > 0, IS_PLANAR = COPIED_POINTS > 0;
 static_assert(ROW_BYTES % SWIZZLE_PERIOD == 0);
 using Stages = Ring<STAGES, HALVES * HALF_BYTES, CLUSTER>;
 static_assert(Stages::BYTES + Stages::BARRIER_BYTES <= SHARED_BYTES);
@@ -113,24 +113,29 @@ inline void sum_tile(Stages& stages, int stage_count, int first_row, Sums (&tota
   (SPLIT ? sum_split_tile : sum_whole_tile)(stages, stage_count, first_row * LINE_BYTES, totals);
 }
 
-// A kernel gives its Arguments, and copy_tile and compute_tile for them.
-template <class Arguments> inline void run_gemm(const Arguments& args) {
+// A kernel gives its Arguments, and copy_tile and compute_tile for them. `for_each(work)` calls work on each of
+// the block's tiles, with whatever else those two take.
+template <class Arguments, class ForEach> inline void run_gemm(const Arguments& args, ForEach for_each) {
   Stages stages(shared_start(), shared_start() + Stages::BYTES);
   if (threadIdx.x == 0) {
-    args.left.prefetch();
+    if constexpr (!IS_PLANAR) args.left.prefetch();
     args.right.prefetch();
-    stages.initialise();
+    stages.initialise(IS_PLANAR ? WARPGROUP : 0);
   }
   run_roles(
       [&](bool is_elected) {
-        if (is_elected) for_each_tile(args.tiles, [&](unsigned index) { copy_tile(args, Tile(args, index), stages); });
+        if (is_elected | IS_PLANAR) for_each([&](const auto& work) { copy_tile(args, work, stages); });
+        if constexpr (IS_PLANAR) asm volatile("cp.async.wait_all;" ::: "memory");
         leave_together();
       },
       [&](int consumer) {
         WarpMoments moments(args.destination);
-        for_each_tile(args.tiles,
-                      [&](unsigned index) { compute_tile(args, Tile(args, index), consumer, stages, moments); });
+        for_each([&](const auto& work) { compute_tile(args, work, consumer, stages, moments); });
         moments.finish();
         leave_together();
       });
+}
+
+template <class Arguments> inline void run_gemm(const Arguments& args) {
+  run_gemm(args, [&](auto work) { for_each_tile(args.tiles, [&](unsigned index) { work(Tile(args, index)); }); });
 }

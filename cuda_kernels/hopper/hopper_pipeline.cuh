@@ -36,19 +36,20 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class
 
   Ring(unsigned data, unsigned barriers) : data_(data), barriers_(barriers) {}
 
-  void initialise() const {
+  // `copiers` are the threads that fill a slot beside the copy engine, and arrive on its barrier too.
+  void initialise(int copiers = 0) const {
     for (int slot = 0; slot < SLOTS; ++slot) {
-      full(slot).initialise(1);
+      full(slot).initialise(1 + copiers);
       empty(slot).initialise(SHARERS * READERS * WARPGROUP / WARP);
     }
     publish_barriers();
   }
 
-  // For the producer: the next free slot, into which it must then copy `bytes`.
-  Slot fill(unsigned bytes = SLOT_BYTES) {
+  // For the producer: the next free slot, into which the elected thread must then have `bytes` copied.
+  Slot fill(unsigned bytes = SLOT_BYTES, bool is_elected = true) {
     empty(next_).wait(parity_ ^ 1);
     const Barrier landed = full(next_);
-    landed.arrive_expecting(bytes);
+    if (is_elected) landed.arrive_expecting(bytes);
     return {advance(), landed};
   }
 

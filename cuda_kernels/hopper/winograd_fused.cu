@@ -14,7 +14,7 @@
 #include "common/tensor_cores.cuh"
 
 // x is seen as one tall image of all its samples' and planes' rows. So is the grid of tiles, which is cut into
-// segments, and those into blocks. The structs mirror nodes/hopper/winograd_fused.py.
+// segments, those into strips, and those into blocks. The structs mirror nodes/hopper/winograd_fused.py.
 struct Arguments {
   TensorMap x, front, back, u;  // the first and the last planes of x may lie in tensors of their own
   Destination destination;
@@ -24,7 +24,7 @@ struct Arguments {
   Divider patch_width;
   int x_size[3], y_size[2], padding[3];    // (D, H, W), (H, W) of y, and (D, H, W)
   int taps[2], dilation[2], tap_pitch[2];  // (D, W)
-  int block_height, patch_lines, segment_rows, segments;
+  int block_tiles, patch_lines, segment_rows, segments;
   int front_planes, back_planes;
   int group_terms, columns, padded_columns;
   unsigned tiles;
@@ -64,7 +64,8 @@ struct TileRow {
 };
 
 struct Block {
-  int first_column, group, left, height, first_row;
+  int first_column, group, left, first_row;
+  int skipped, tiles;  // of its first row, and its own
 
   Block(const Arguments& args, unsigned index) {
     first_column = args.column_blocks.take(index) * BLOCK_COLUMNS;
@@ -72,23 +73,26 @@ struct Block {
     index = index * CLUSTER + cluster_rank();
     const unsigned turn = args.interleaved_segments.take(index);
     left = args.width_blocks.take(index) * args.block_width.divisor;
-    const int in_segment = args.segment_blocks.take(index) * args.block_height;
+    unsigned in_segment = args.segment_blocks.take(index) * args.block_tiles;
+    const int remaining = args.segment_rows * args.block_width.divisor - in_segment;
+    skipped = args.block_width.take(in_segment);
     index = index * args.interleaved_segments.divisor + turn;
     // A block past the last still fetches its share of the filters for the cluster.
     const bool exists = index < args.segments;
-    height = exists ? min(args.block_height, args.segment_rows - in_segment) : 0;
+    tiles = exists ? min(args.block_tiles, remaining) : 0;
     first_row = exists ? index * args.segment_rows + in_segment : 0;
   }
 };
 
-// One of a block's 128 tiles. Those that do not exist stand at its first.
+// One of a block's 128 tiles. Those that do not exist stand at the start of its first row.
 struct Tile {
   unsigned row;
   int column;
   bool exists;
 
-  Tile(const Arguments& args, const Block& block, int number) : row(number), column(args.block_width.take(row)) {
-    exists = row < block.height & block.left + column < args.y_size[1];
+  Tile(const Arguments& args, const Block& block, int number)
+      : row(block.skipped + number), column(args.block_width.take(row)) {
+    exists = number < block.tiles & block.left + column < args.y_size[1];
     if (!exists) row = column = 0;
   }
 };

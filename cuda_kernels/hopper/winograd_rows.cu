@@ -1,10 +1,9 @@
-// F(4, 3) down the rows of an image: the GEMMs of all six positions, with the output transform in the registers.
+// F(m, r) down the rows of an image: the GEMMs of all its positions, with the output transform in the registers.
 //
 // V's rows are tiles, and its padding is stored. So the taps along the width and the depth are shifts of the rows, and
-// those along the width share one copy. Each position's M is summed whole, two at a time:
-//
-//   M1 and M2, at the points ±a, are parked.   M3 and M4, at ±b, join them in all four outputs.
-//   y1 and y2 are then complete, and parked.   M0 and M5 are added to y0 and y3, the only outputs that they reach.
+// those along the width share one copy. So do the pieces of a 1-D filter. Each position's M is summed whole, two at
+// a time, and then mixed into the OUTPUTS sets of sums: see graphconv/numerics/winograd/mixing.py. The constants
+// declare each step as a Mix, and the output_gain() of each set.
 #include "hopper/hopper_main_loop.cuh"
 
 // A segment is a sample, or all of them where the depth has no taps. The struct mirrors nodes/hopper/winograd_rows.py.
@@ -12,8 +11,7 @@ struct Arguments {
   TensorMap left, right;
   Destination destination;
   Divider column_blocks, row_blocks, width, tile_rows, planes, phases;
-  float weights[4][2];  // of the near and the far pair in each output, with the scales of what is parked
-  int y_size[2];        // (H, W)
+  int y_size[2];                                                // down and across
   int depth_taps, first_depth_shift, depth_shift, width_shift;  // shifts count rows of V
   int segments, terms, columns, left_bytes;
   int skipped_rows;  // of V, after each `width` of the GEMM's: its padding, where no consumer's rows would span that
@@ -21,7 +19,12 @@ struct Arguments {
 };
 static_assert(ROW_TILES == 1 && CLUSTER == 1);
 
-constexpr int position_at(int order) { return order < 4 ? order + 1 : order == 4 ? 0 : 5; }
+// The positions are at 0 if their number is even, at pairs of points, and at ∞. The pairs are summed first.
+constexpr int PAIRS = (POSITIONS - 1) / 2, LAST = OUTPUTS - 1;
+constexpr bool HAS_ZERO = POSITIONS % 2 == 0;
+constexpr int position_at(int order) {
+  return order < 2 * PAIRS ? order + HAS_ZERO : order == POSITIONS - 1 ? order : 0;
+}
 
 inline int row_in_v(const Arguments& args, unsigned row) {
   unsigned image_rows = row;
@@ -33,7 +36,7 @@ inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
   const int low_term = args.depth_taps * STAGE_TAPS * args.terms;
   const int first_row = row_in_v(args, tile.first_row) + args.first_depth_shift;
 #pragma unroll 1
-  for (int order = 0; order < 6; ++order)
+  for (int order = 0; order < POSITIONS; ++order)
 #pragma unroll 1
     for (int d = 0; d < args.depth_taps; ++d)
 #pragma unroll 1
@@ -108,35 +111,35 @@ class Parked {
   Pair pairs_[BLOCK_COLUMNS / 4];
 };
 
-// M1 ± M2, which the even and the odd outputs take.
-inline void park_near_pair(const Sums& first, const Sums& second, Parked (&near)[2]) {
-  constexpr float SCALE = 1.0f / (1 << NEAR_BITS);
-#pragma unroll
-  for (int pair = 0; pair < BLOCK_COLUMNS / 4; ++pair) {
-    const float m1[] = {first[2 * pair] * SCALE, first[2 * pair + 1] * SCALE}, *m2 = second + 2 * pair;
-    near[0].put(pair, {m1[0] + m2[0] * SCALE, m1[1] + m2[1] * SCALE});
-    near[1].put(pair, {m1[0] - m2[0] * SCALE, m1[1] - m2[1] * SCALE});
-  }
-}
+// Its first and last are never used, and take no registers.
+using ParkedSets = Parked[OUTPUTS];
 
-// From M3 and M4 to the starts of y0 and y3. What is parked becomes y1 and y2.
-inline void join_far_pair(const Arguments& args, Sums& first, Sums& second, Parked (&parked)[2]) {
+template <int PAIR> inline void mix(Sums& first, Sums& last, ParkedSets& parked) {
 #pragma unroll
   for (int pair = 0; pair < BLOCK_COLUMNS / 4; ++pair) {
-    float y[4][2];
+    float after[2][OUTPUTS];
 #pragma unroll
     for (int element = 0; element < 2; ++element) {
       const int index = 2 * pair + element;
-      const float far[] = {first[index] + second[index], first[index] - second[index]};
+      float before[OUTPUTS];
+      before[0] = first[index] + last[index], before[LAST] = first[index] - last[index];
 #pragma unroll
-      for (int output = 0; output < 4; ++output)
-        y[output][element] =
-            args.weights[output][0] * parked[output % 2][index] + args.weights[output][1] * far[output % 2];
-      first[index] = y[0][element], second[index] = y[3][element];
+      for (int set = 1; set < LAST; ++set) before[set] = parked[set][index];
+      Mix<PAIR>::apply(before, after[element]);
+      if constexpr (Mix<PAIR>::CARRIES) first[index] = after[element][0], last[index] = after[element][LAST];
     }
-    parked[0].put(pair, y[1]);
-    parked[1].put(pair, y[2]);
+#pragma unroll
+    for (int set = 1; set < LAST; ++set)
+      if (Mix<PAIR>::PARKS >> set & 1) parked[set].put(pair, {after[0][set], after[1][set]});
   }
+}
+
+template <int PAIR = 0>
+inline void sum_pairs(const Arguments& args, Stages& stages, int own_line, bool adds, Sums (&first)[1], Sums (&last)[1],
+                      ParkedSets& parked) {
+  sum_pair(args, stages, own_line, adds, first, last);
+  mix<PAIR>(first[0], last[0], parked);
+  if constexpr (PAIR + 1 < PAIRS) sum_pairs<PAIR + 1>(args, stages, own_line, Mix<PAIR>::CARRIES, first, last, parked);
 }
 
 // One of this thread's two tiles.
@@ -147,13 +150,13 @@ struct TilePlace {
   TilePlace(const Arguments& args, const Tile& tile, int row) {
     unsigned rest = tile.first_row + row;
     exists = rest < args.rows;
-    top.at[2] = args.width.take(rest);
+    top.at[ACROSS] = args.width.take(rest);
     unsigned round = args.tile_rows.take(rest);
     const int phase = args.phases.take(round);
-    top.at[1] = 4 * round * args.phases.divisor + phase;
+    top.at[DOWN] = OUTPUTS * round * args.phases.divisor + phase;
     top.at[0] = args.planes.take(rest);
     top.sample = rest + tile.gemm;
-    exists &= top.at[2] < args.y_size[1];
+    exists &= top.at[ACROSS] < args.y_size[1];
   }
 };
 
@@ -161,47 +164,54 @@ inline void find_outputs(const Arguments& args, const Tile& tile, int consumer, 
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     TilePlace place(args, tile, 64 * consumer + own_first_row() + 8 * index);
-    place.top.at[1] += output * args.phases.divisor;
-    if (place.exists & place.top.at[1] < args.y_size[0]) rows[index] = Row(args.destination, place.top);
+    place.top.at[DOWN] += output * args.phases.divisor;
+    if (place.exists & place.top.at[DOWN] < args.y_size[0]) rows[index] = Row(args.destination, place.top);
   }
 }
 
+// Stores the outputs `upper` and `lower`, or one alone, and then the parked ones between them.
 template <int UPPER, int LOWER, class Indexed>
 inline void store_outputs(const Arguments& args, const Tile& tile, int consumer, const Indexed& upper,
-                          const Indexed& lower, int later_sets, float gain, WarpMoments& moments) {
+                          const Indexed& lower, const ParkedSets& parked, WarpMoments& moments) {
+  constexpr int SETS = UPPER == LOWER ? 1 : 2, BETWEEN = LOWER - UPPER + 1 - SETS;
+  constexpr int LATER_SETS = SPLIT ? BETWEEN : ceil_div(BETWEEN, 2);  // in registers, as sets of float32
   const int columns = args.columns - tile.first_column;
-  Stored results[2];
-  unsigned samples[4];
+  Stored results[SETS];
+  unsigned samples[2 * SETS];
 #pragma unroll
-  for (int index = 0; index < 2; ++index) {
+  for (int index = 0; index < SETS; ++index) {
     Row rows[2];
     find_outputs(args, tile, consumer, index ? LOWER : UPPER, rows);
-    results[index] = store_sums(args.destination, index ? lower : upper, later_sets + (index == 0 | GATHERS_MOMENTS),
-                                rows, tile.first_column, columns, gain);
+    results[index] = store_sums(args.destination, index ? lower : upper, LATER_SETS + (index == 0 | GATHERS_MOMENTS),
+                                rows, tile.first_column, columns, output_gain(index ? LOWER : UPPER));
     samples[2 * index] = rows[0].sample, samples[2 * index + 1] = rows[1].sample;
   }
   moments.add(results, samples, tile.first_column, columns);
+  if constexpr (BETWEEN > 0)
+    store_outputs<UPPER + 1, LOWER - 1>(args, tile, consumer, parked[UPPER + 1], parked[LOWER - 1], parked, moments);
 }
 
 inline void compute_tile(const Arguments& args, Tile tile, int consumer, Stages& stages, WarpMoments& moments) {
   const int own_line = row_in_v(args, tile.first_row + 64 * consumer) - row_in_v(args, tile.first_row);
-  Sums first[1] = {}, second[1] = {};
-  Parked parked[2];
-  sum_pair(args, stages, own_line, false, first, second);
-  park_near_pair(first[0], second[0], parked);
-  sum_pair(args, stages, own_line, false, first, second);
-  join_far_pair(args, first[0], second[0], parked);
+  Sums first[1] = {}, last[1] = {};
+  ParkedSets parked;
+  sum_pairs(args, stages, own_line, false, first, last, parked);
   if constexpr (Epilogue::POINT_OPERANDS > 0)
 #pragma unroll 1
-    for (int output = 0; output < 4; ++output) {
+    for (int output = 0; output < OUTPUTS; ++output) {
       Row rows[2];
       find_outputs(args, tile, consumer, output, rows);
       prefetch_operands(args.destination, rows, tile.first_column, args.columns - tile.first_column);
     }
-  sum_pair(args, stages, own_line, true, first, second);
-
-  store_outputs<0, 3>(args, tile, consumer, first[0], second[0], SPLIT ? 2 : 1, 1.0f, moments);
-  store_outputs<1, 2>(args, tile, consumer, parked[0], parked[1], 0, 1 << MIDDLE_BITS, moments);
+  if constexpr (HAS_ZERO) {
+    sum_pair(args, stages, own_line, true, first, last);
+  } else {
+    wait_for_sums(first);  // else the compiler would hold on to what they are made of
+    sum_position(args, stages, own_line, true, false, last);
+    wait_for_sums(last);
+    stages.release();
+  }
+  store_outputs<0, LAST>(args, tile, consumer, first[0], last[0], parked, moments);
 }
 
 HOPPER_KERNEL winograd_rows(const __grid_constant__ Arguments args) { run_gemm(args); }

@@ -39,6 +39,7 @@ struct TileGrid {
 };
 
 // The pieces that a filter is cut into, each of the matrices' TAPS. They count from the filter's end.
+// Along the width, all but the last end in PIECE_OVERLAP zeros, where the next one starts.
 struct Pieces {
   int counts[3], steps[3], filter_size[3];
 
@@ -46,7 +47,7 @@ struct Pieces {
 
   int first_tap(unsigned piece, int axis) const {
     if (!PIECED || axis < FIRST_AXIS) return 0;
-    const int taps = axis == 2 ? MatrixW::TAPS : axis == 1 ? MatrixH::TAPS : MatrixD::TAPS;
+    const int taps = axis == 2 ? MatrixW::TAPS - PIECE_OVERLAP : axis == 1 ? MatrixH::TAPS : MatrixD::TAPS;
     return (counts[axis] - 1 - piece / steps[axis] % counts[axis]) * taps;
   }
 };
@@ -58,7 +59,11 @@ class FilterPiece {
       : pieces_(pieces), first_{pieces.first_tap(piece, 0), pieces.first_tap(piece, 1), pieces.first_tap(piece, 2)} {}
 
   // The last piece along an axis may reach past the filter.
-  bool holds(int tap) const { return !PIECED || inside(tap, 0) & inside(tap, 1) & inside(tap, 2); }
+  bool holds(int tap) const {
+    const bool is_own =
+        tap % MatrixW::TAPS < MatrixW::TAPS - PIECE_OVERLAP || first_[2] + MatrixW::TAPS >= pieces_.filter_size[2];
+    return !PIECED || is_own & inside(tap, 0) & inside(tap, 1) & inside(tap, 2);
+  }
 
   int64 offset(int tap, const TensorStrides& strides) const {
     int64 sum = 0;

@@ -19,7 +19,7 @@ struct Arguments {
   unsigned sample_runs, block_runs;
 };
 
-constexpr int TILE_ROWS = input::MatrixH::COLUMNS, TILE_STEP = input::MatrixH::TILE_STEP;
+constexpr int TILE_ROWS = input::SOURCE, TILE_STEP = input::MatrixH::TILE_STEP * input::MatrixW::TILE_STEP;
 constexpr int RUN_ROWS = (RUN_TILES - 1) * TILE_STEP + TILE_ROWS;
 using Chunk = Pack<Source, VEC_SIZE>;
 
@@ -66,13 +66,15 @@ struct RunPlace {
     // With a dilation, the tiles of as many phases alternate.
     const int step = args.phases.divisor, phase = args.phases.take(round);
     const bool exists = number < grid.tiles[0];
-    first_tile = exists ? round * RUN_TILES * step + phase : grid.tiles[1];
-    row = ((sample * grid.tiles[0] + number) * grid.tiles[1] + first_tile) * grid.tiles[2] + column;
-    top = Point(sample, number, round * RUN_TILES * TILE_STEP * step + phase - grid.shift[1], column - grid.shift[2]);
+    first_tile = exists ? round * RUN_TILES * step + phase : grid.tiles[DOWN];
+    row = ((sample * grid.tiles[0] + number) * grid.tiles[DOWN] + first_tile) * grid.tiles[ACROSS] + column;
+    top = Point(sample, number, 0, 0);
+    top.at[DOWN] = round * RUN_TILES * TILE_STEP * step + phase - grid.shift[DOWN];
+    top.at[ACROSS] = column - grid.shift[ACROSS];
+    const bool has_column = exists & unsigned(top.at[ACROSS]) < grid.size[ACROSS];
 #pragma unroll
     for (int index = 0; index < RUN_ROWS; ++index)
-      present |= (exists & unsigned(top.at[1] + index * step) < grid.size[1] & unsigned(top.at[2]) < grid.size[2])
-                 << index;
+      present |= (has_column & unsigned(top.at[DOWN] + index * step) < grid.size[DOWN]) << index;
   }
 };
 
@@ -107,7 +109,7 @@ class Run {
     place_ = RunPlace(args, sample, first + threadIdx.x);
     RunPlace loaded = EXCHANGES_RUNS ? RunPlace(args, sample, first + Exchange::loaded_run()) : place_;
 #pragma unroll
-    for (int index = 0; index < RUN_ROWS; ++index, loaded.top.at[1] += args.phases.divisor)
+    for (int index = 0; index < RUN_ROWS; ++index, loaded.top.at[DOWN] += args.phases.divisor)
       rows_[index] = load_chunk(args.input, loaded.top, loaded.channel, loaded.present >> index & 1);
   }
 
@@ -119,15 +121,15 @@ class Run {
 #pragma unroll
     for (int tile = 0; tile < RUN_TILES; ++tile) {
       const int later = tile * args.phases.divisor;
-      if (place_.first_tile + later >= grid.tiles[1]) break;
+      if (place_.first_tile + later >= grid.tiles[DOWN]) break;
       input::InputTile window;
 #pragma unroll
       for (int index = 0; index < TILE_ROWS; ++index) window[index] = rows_[tile * TILE_STEP + index];
       float values[VEC_SIZE][TILE_ROWS];
       input::transform_vector(window, power_of_two(exponent), values);
       const input::DomainLayout& layout = args.input.layout;
-      input::store_operand<LOW_PART>(args.input.v + layout.offset(place_.row + later * grid.tiles[2], place_.channel),
-                                     layout, values);
+      input::store_operand<LOW_PART>(
+          args.input.v + layout.offset(place_.row + later * grid.tiles[ACROSS], place_.channel), layout, values);
     }
     return finite_peak(rows_);
   }

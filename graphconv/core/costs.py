@@ -100,6 +100,10 @@ class HopperCosts(NamedTuple):
     ragged_bytes: float
     misaligned_bytes: float
     promotion_cycles_per_sum: float
+    planar_value_cycles: float
+    planar_copy_cycles: float
+    handover_cycles: float
+    handover_cycles_per_sum: float
     fused_load_cycles: float
     fused_conflict_cycles: float
     fused_copy_factor: float

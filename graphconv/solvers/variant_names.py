@@ -14,6 +14,7 @@ from graphconv.solvers.base import Solver
 
 _SIDES = [str(size) for size in (1, *TILE_SIZES)]
 _TILES = ["x".join(sides) for rank in (1, 2, 3) for sides in itertools.product(_SIDES, repeat=rank)]
+_WITH_SUBPIXEL = ["implicit_gemm", "subpixel_implicit_gemm"]
 
 # Names of many parts, as the choices for each. An empty one leaves the part out.
 # A solver that is not listed here gives its names by `Solver.suffixes`.
@@ -21,20 +22,22 @@ _FAMILIES = (
     (["winograd"], _TILES, list(Domain), ["", "pieces"], ["", "folded"]),
     (["winograd"], _TILES, [Domain.FP16_M32], ["", "folded"], ["x", "dy"]),
     (["winograd_fused"], ["", "merged"], ["fp16", "bf16"]),
-    (["implicit_gemm"], ["fp16", "bf16", "split"], ["mma", "wgmma"]),
-    (["implicit_gemm", "subpixel_implicit_gemm"], ["fp16", "bf16"], ["halo"]),
+    (["implicit_gemm"], ["fp16", "bf16", "split", "int8"], ["mma"]),
+    (_WITH_SUBPIXEL, ["fp16", "bf16", "split", "tf32"], ["wgmma"], ["", "streamk"]),
+    (_WITH_SUBPIXEL, ["fp16", "bf16"], ["halo"], ["", "streamk"]),
+    (_WITH_SUBPIXEL, ["fp16", "bf16", "tf32"], ["planar"], ["", "streamk"]),
     (["implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["resident"]),
     (["implicit_gemm"], ["fp16", "bf16"], ["patches"]),
-    (["implicit_gemm"], ["int8_mma", "tf32_wgmma"]),
     (["implicit_gemm"], ["im2col", "col2im"], ["", "short"]),
     (["implicit_gemm_im2col_raw"],),
     (["direct"], ["fp32", "int32"], ["", "repacked", "sliding", "sliding_repacked"]),
     (["direct"], ["channels", "groups", "rows"]),
     (["subpixel_implicit_gemm"], ["fp16_mma", "bf16_mma", "split_mma", "col2im", "col2im_short"]),
-    (["subpixel_implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["wgmma"]),
     (["subpixel_direct"], ["fp32", "channels", "groups", "rows"]),
 )
-_MAY_BE_TURNED = re.compile(r"winograd_(fused|rows)_.*(16|split)|.*implicit_gemm_.*(mma|halo|resident)")
+_MAY_BE_TURNED = re.compile(
+    r"winograd_fused_.*16|winograd_rows_.*_\d|.*implicit_gemm_.*(mma|halo|planar|streamk|resident)"
+)
 
 
 def known_patterns() -> frozenset[str]:

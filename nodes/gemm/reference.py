@@ -83,8 +83,8 @@ def unpacked(
     packed = load(memory, operand.packed if has_map else as_dense(operand.packed, channels_last=True))
     if operand.packed.spec.dtype is DType.FLOAT32:  # the copy engine rounds it to TF32
         packed = as_tf32(packed)
-    (outer, _, *space), halves = packed.shape, 2 if split else 1
-    padded = packed.reshape(outer, groups, halves, round_up(channels, CHUNK), *space)
+    (outer, length, *space), halves = packed.shape, 2 if split else 1
+    padded = packed.reshape(outer, groups, halves, length // groups // halves, *space)
     return np.moveaxis(padded[:, :, :, :channels], 2, 0).reshape(halves, outer, groups * channels, *space)
 
 

@@ -104,26 +104,26 @@ class GemmTile(Tile):
 
 
 @dataclass(frozen=True)
-class WeightsTile(GemmTile):
-    """For cuda_kernels/hopper/hopper_gemm_weights.cu."""
+class SplitTile(GemmTile):
+    """For cuda_kernels/hopper/hopper_gemm_weights.cu, and for hopper_gemm.cu with stream-K."""
 
-    splits: int  # blocks that share one sum, each writing a partial result
+    splits: int  # the most blocks that share one sum
 
 
 @dataclass(frozen=True)
 class RowsTile(GemmTile):
-    """For cuda_kernels/hopper/winograd_rows.cu. Two of its four sets of sums are in fp16, unless split."""
+    """For cuda_kernels/hopper/winograd_rows.cu. All but two of its sets of sums are in fp16, unless split."""
 
-    def is_crowded(self, halves: int) -> bool:
+    def is_crowded(self, halves: int, outputs: int) -> bool:
         """Whether the sums leave too few registers for an epilogue to load several things at once."""
-        return self._sums(halves) // (self.consumers * WARPGROUP) == _MOST_SUMS_PER_THREAD[2]
+        return self._sums(halves, outputs) // (self.consumers * WARPGROUP) == _MOST_SUMS_PER_THREAD[2]
 
-    def _sums(self, halves: int) -> int:
-        return (2 + halves) * self.block_rows * self.block_columns
+    def _sums(self, halves: int, outputs: int) -> int:
+        return (4 + (outputs - 2) * halves) * self.block_rows * self.block_columns // 2
 
-    def is_valid(self, form: StageForm) -> bool:
+    def holds(self, form: StageForm, outputs: int) -> bool:
         fits = self.block_rows == 64 * self.consumers and self.block_rows + form.halo <= LONGEST_BOX
-        return fits and self._is_valid(self.stages(form), self._sums(form.halves))
+        return fits and self._is_valid(self.stages(form), self._sums(form.halves, outputs))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, Tile
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, SplitTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
 from graphconv.nodes.hopper.sectors import SECTOR_BYTES, Runs, is_planar
 from graphconv.nodes.launch.cuda_printer import instruction_count
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.hopper.launch import Destination
     from graphconv.nodes.hopper.patch_gradient import GradientGrid
     from graphconv.nodes.hopper.resident_grid import ResidentGrid
+    from graphconv.nodes.hopper.row_grid import RowGrid
 
 _PRODUCTS_PER_CYCLE = 2048
 _STEP_BYTES = 32
@@ -41,26 +42,39 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
     rows = (tile.block_rows + shape.halo) / shape.stage_taps
     lines = shape.halves * (rows + tile.block_columns / tile.cluster)
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
+    if shape.copied_points:
+        values = tile.block_rows * tile.line_bytes / shape.term_bytes
+        copies += values * (costs.planar_value_cycles + costs.planar_copy_cycles / shape.copied_points)
     promotion = (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
     stage = overlapped(products * kernel.product, copies) + promotion + kernel.stage_cycles
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
-    cycles = main_loop + sums * result_bytes * costs.store_cycles_per_byte
-    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
+    store = sums * result_bytes * costs.store_cycles_per_byte
+    if not isinstance(tile, SplitTile):
+        return _seconds(kernel, shape.tiles(tile), main_loop + store, tile, device)
+    shares = shape.shares(tile, device.processors)
+    handover = costs.handover_cycles + sums * (1 + shares.most_givers) * costs.handover_cycles_per_sum
+    cycles = (shares.whole_waves + shares.share / shares.stages) * main_loop + (
+        shares.whole_waves + 1
+    ) * store
+    return _seconds(kernel, device.processors // tile.cluster, cycles + handover, tile, device)
 
 
 def rows_seconds(
-    shape: StackShape, tile: RowsTile, itemsize: int, result_bytes: float, device: Device
+    grid: RowGrid, shape: StackShape, tile: RowsTile, result_bytes: float, device: Device
 ) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_rows
-    sums = tile.block_rows * tile.block_columns
+    results, transform = grid.transform.outputs * tile.block_rows * tile.block_columns, grid.transform
     products = _stage_products(shape, tile, _columns_with_rows(tile.block_columns, costs))
-    if tile.is_crowded(shape.halves):
-        result_bytes += (result_bytes - itemsize) * costs.crowded_store_share
-    finish = 4 * sums * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
-    cycles = shape.stage_count(tile) * (products * kernel.product + kernel.stage_cycles) + finish
-    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
+    lines = shape.halves * ((tile.block_rows + shape.halo) / shape.stage_taps + tile.block_columns)
+    stage = max(
+        products * kernel.product + kernel.stage_cycles, lines * _line_cycles(shape.tap_bytes, tile, costs)
+    )
+    if tile.is_crowded(shape.halves, transform.outputs):
+        result_bytes += (result_bytes - grid.problem.y.dtype.itemsize) * costs.crowded_store_share
+    finish = results * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
+    return _seconds(kernel, shape.tiles(tile), shape.stage_count(tile) * stage + finish, tile, device)
 
 
 def fused_seconds(

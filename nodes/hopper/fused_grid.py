@@ -36,13 +36,16 @@ def tall_image(x: TensorSpec) -> Shape:
 
 @dataclass(frozen=True)
 class FusedGrid:
-    """Blocks are `width` by `height` tiles. They run on from one image into the next within a segment."""
+    """A segment is cut into strips `width` tiles wide, and a block takes a strip's next tiles, row by row.
+
+    It may start within a row, and run on from one image into the next.
+    """
 
     tile_rows: int  # of an image
     segments: int
     segment_rows: int
     width: int
-    height: int
+    block_tiles: int
     width_blocks: int
     patch_width: int
     patch_height: int
@@ -66,24 +69,28 @@ class FusedGrid:
         def patch_height(height: int) -> int:
             return TILE_OUTPUTS * (height - 1) + skipped * ceil_div(height - 1, tile_rows) + TILE_INPUTS
 
-        def most_height(patch_width: int) -> int:
-            most_rows = min(FusedTile.PATCH_LINES // patch_width, LONGEST_BOX)
-            heights = range(min(FusedTile.TILES // width, segment_rows), 0, -1)
-            return next((height for height in heights if patch_height(height) <= most_rows), 0)
+        def fits(height: int, patch_width: int) -> bool:
+            return patch_height(height) <= min(FusedTile.PATCH_LINES // patch_width, LONGEST_BOX)
 
         patch_width = width + (upright(problem.filter_shape, 1)[2] - 1) * upright(problem.dilation, 1)[2]
-        if not (height := most_height(patch_width)):
+        heights = range(min(FusedTile.TILES // width, segment_rows), 0, -1)
+        if not (height := next((each for each in heights if fits(each, patch_width)), 0)):
             return None
+        block_tiles = height * width
+        spanned = ceil_div(FusedTile.TILES + width - math.gcd(width, FusedTile.TILES), width)
+        saves_blocks = ceil_div(segment_rows * width, FusedTile.TILES) < ceil_div(segment_rows, height)
+        if saves_blocks and fits(spanned, patch_width):
+            height, block_tiles = spanned, FusedTile.TILES
         # Spare columns can put the next row of tiles on the banks that follow this row's.
         spare = (width - TILE_OUTPUTS * patch_width) % _BANK_PERIOD // 2 if width % _BANK_PERIOD else 0
-        if width % 2 == 0 and most_height(patch_width + spare) == height:
+        if width % 2 == 0 and fits(height, patch_width + spare):
             patch_width += spare
         return cls(
             tile_rows,
             all_rows // segment_rows,
             segment_rows,
             width,
-            height,
+            block_tiles,
             ceil_div(columns, width),
             patch_width,
             patch_height(height),
@@ -96,7 +103,7 @@ class FusedGrid:
 
     @property
     def segment_blocks(self) -> int:
-        return ceil_div(self.segment_rows, self.height)
+        return ceil_div(self.segment_rows * self.width, self.block_tiles)
 
     @property
     def blocks(self) -> int:

@@ -12,6 +12,8 @@ from graphconv.nodes.base import Buffer
 from graphconv.nodes.hopper.config import GemmTile, StageForm
 from graphconv.nodes.hopper.launch import Destination, DestinationArguments, columns_map, hopper_launch
 from graphconv.nodes.hopper.phases import Phases, PhasesArguments
+from graphconv.nodes.hopper.planar_rows import PlanesArguments
+from graphconv.nodes.hopper.stream_k import Shares, SharesArguments
 from graphconv.nodes.launch.geometry import dividers, three_axes
 from graphconv.nodes.launch.launches import Constants, Divider, KernelLaunch
 from graphconv.nodes.launch.tensor_maps import (
@@ -35,6 +37,8 @@ class _Arguments(ctypes.Structure):
             ("left", EncodedMap),
             ("right", EncodedMap),
             ("destination", DestinationArguments),
+            ("planes", PlanesArguments),
+            ("shares", SharesArguments),
             ("gemm_stride", ctypes.c_int64),
             ("left_steps", _OperandSteps),
             ("right_steps", _OperandSteps),
@@ -46,8 +50,6 @@ class _Arguments(ctypes.Structure):
             ("padding", ctypes.c_int32 * 3),
             ("dilation", ctypes.c_int32 * 3),
             ("stride", ctypes.c_int32 * 3),
-            ("tap_terms", ctypes.c_int32),
-            ("tap_stages", ctypes.c_int32),
             ("tap_pitch", ctypes.c_int32),
             ("gemm_channels", ctypes.c_int32),
             ("left_bytes", ctypes.c_int32),
@@ -132,6 +134,7 @@ def main_loop_constants(
         "BLOCK_ROWS": tile.block_rows,
         "HALO_ROWS": form.halo_rows,
         "STAGE_TAPS": form.taps,
+        "COPIED_POINTS": 0,
         "STAGES": tile.stages(form, exchange_bytes),
     }
 
@@ -147,6 +150,7 @@ class StackShape(NamedTuple):
     phases: int = 1  # which share out the taps; each has all the rows and columns
     stage_taps: int = 1  # the most that a stage holds
     halo: int = 0
+    copied_points: int = 0  # at once, where threads copy the rows from a channels-first tensor
 
     @property
     def form(self) -> StageForm:
@@ -168,10 +172,13 @@ class StackShape(NamedTuple):
         """Of a tile, or of one tile in each phase. A stage with a halo counts once for each of its taps."""
         return self.taps * self.tap_stages(tile)
 
+    def shares(self, tile: GemmTile, processors: int) -> Shares:
+        return Shares.of(tile, self.tiles(tile), self.tap_stages(tile), processors)
+
 
 @dataclass(frozen=True)
 class GemmStack:
-    """`left` is channels-last (samples, channels, space...), and `right` is dense (columns, terms).
+    """`left` is (samples, channels, space...), and `right` is dense (columns, terms).
 
     As groups, the GEMMs share out the channels of `left` and of the result. With a `gemm_stride` they
     share out the samples of `left` instead, and their results lie that far apart. Low halves follow the high
@@ -185,15 +192,21 @@ class GemmStack:
     destination: Destination
     gemm_stride: int = 0
     phases: Phases | None = None
+    scratch: Buffer | None = None  # for stream-K
 
     def launch(self, tile: GemmTile, processors: int) -> KernelLaunch:
         shape, gather = self.shape, self.gather
         pitch = shape.halves * shape.tap_terms
-        left = points_map(self.left, tile.block_rows + gather.halo, tile, gather)
+        shares, copied_rows = shape.shares(tile, processors), tile.block_rows + gather.halo
         right = columns_map(
             self.right, shape.gemms * shape.columns, shape.taps * pitch, tile, self.destination
         )
-        left_steps = (left.shape[0] // shape.gemms, 0) if self.gemm_stride else (0, pitch)
+        maps, pointers = {"right": right}, shares.pointers(self.scratch) if self.scratch else {}
+        if shape.copied_points:
+            pointers["planes.x"] = self.left
+        else:
+            maps["left"] = points_map(self.left, copied_rows, tile, gather)
+        left_steps = (maps["left"].shape[0] // shape.gemms, 0) if self.gemm_stride else (0, pitch)
         tap_pitch, low_term = (
             (shape.tap_terms, shape.taps * shape.tap_terms) if self.gemm_stride else (pitch, shape.tap_terms)
         )
@@ -202,6 +215,8 @@ class GemmStack:
         *outer, width = self.phases.points if self.phases else space
         arguments = _Arguments(
             destination=self.destination.arguments,
+            planes=PlanesArguments.of(self.left.spec) if shape.copied_points else PlanesArguments(),
+            shares=shares.arguments,
             gemm_stride=self.gemm_stride,
             left_steps=(*left_steps, shape.tap_terms),
             right_steps=(shape.columns, 0, low_term),
@@ -210,11 +225,9 @@ class GemmStack:
             row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows * tile.cluster)),
             taps=three_axes(gather.taps, 1),
             **gather.fields,
-            tap_terms=shape.tap_terms,
-            tap_stages=shape.tap_stages(tile),
             tap_pitch=tap_pitch,
             gemm_channels=0 if self.gemm_stride else shape.columns,
-            left_bytes=left.box[0] * tile.line_bytes,
+            left_bytes=copied_rows * tile.line_bytes,
             width=space[-1],
             rows=shape.rows,
             columns=shape.columns,
@@ -227,7 +240,9 @@ class GemmStack:
         constants = {
             **main_loop_constants(tile, shape.form, gather, self.destination.exchange_bytes(tile)),
             "PHASED": phases is not None,
+            "STREAM_K": self.scratch is not None,
+            "COPIED_POINTS": shape.copied_points,
         }
-        maps = {"left": left, "right": right}
-        blocks = tile.blocks(arguments.tiles, processors)
-        return hopper_launch("hopper_gemm", constants, arguments, maps, self.destination, tile, blocks)
+        return hopper_launch(
+            "hopper_gemm", constants, arguments, maps, self.destination, tile, shares.blocks, **pointers
+        )

@@ -15,6 +15,7 @@ from graphconv.nodes.hopper.config import GemmTile
 from graphconv.nodes.hopper.convolution import HopperConvolution
 from graphconv.nodes.hopper.gemm import Gather, GemmStack, StackShape
 from graphconv.nodes.hopper.phases import Phases
+from graphconv.nodes.hopper.planar_rows import copied_points
 from graphconv.nodes.hopper.sectors import Runs, as_one_row
 from graphconv.nodes.launch.launches import Launch
 
@@ -30,7 +31,9 @@ def gather_of(problem: ConvProblem, *, has_halo: bool = False) -> Gather:
     return Gather(problem.filter_shape, problem.stride, problem.padding, problem.dilation, has_halo=has_halo)
 
 
-def stack_shape(problem: ConvProblem, dtype: DType, *, split_operands: bool, has_halo: bool) -> StackShape:
+def stack_shape(
+    problem: ConvProblem, dtype: DType, *, split_operands: bool, has_halo: bool, reads_planes: bool
+) -> StackShape:
     phases, (gathered, produced) = phases_of(problem), group_channels(problem)
     gather = gather_of(problem, has_halo=has_halo)
     *outer, width = phases.points if phases else problem.y.shape[2:]
@@ -45,6 +48,7 @@ def stack_shape(problem: ConvProblem, dtype: DType, *, split_operands: bool, has
         phases=phases.count if phases else 1,
         stage_taps=gather.taps[-1] if has_halo else 1,
         halo=gather.halo,
+        copied_points=copied_points(problem.x) if reads_planes else 0,
     )
 
 
@@ -60,19 +64,35 @@ def runs_of(problem: ConvProblem, *, has_halo: bool) -> Runs:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HopperImplicitGemm(HopperConvolution):
-    """`problem` is a forward convolution, or a strided data gradient with its filters' channels swapped."""
+    """`problem` is a forward convolution, or a strided data gradient with its filters' channels swapped.
+
+    With `scratch`, blocks share the tiles of the last wave.
+    """
 
     tile: GemmTile
     has_halo: bool = False
+    reads_planes: bool = False
 
     @property
     def stack(self) -> GemmStack:
         problem, left = self.problem, self.left.packed
         shape = stack_shape(
-            problem, left.spec.dtype, split_operands=self.split_operands, has_halo=self.has_halo
+            problem,
+            left.spec.dtype,
+            split_operands=self.split_operands,
+            has_halo=self.has_halo,
+            reads_planes=self.reads_planes,
         )
         gather = gather_of(problem, has_halo=self.has_halo)
-        return GemmStack(shape, left, self.right.packed, gather, self.destination, phases=phases_of(problem))
+        return GemmStack(
+            shape,
+            left,
+            self.right.packed,
+            gather,
+            self.destination,
+            phases=phases_of(problem),
+            scratch=self.scratch,
+        )
 
     @property
     def runs(self) -> Runs:
@@ -80,7 +100,7 @@ class HopperImplicitGemm(HopperConvolution):
 
     @property
     def blocks(self) -> int:
-        return self.tile.blocks(self.stack.shape.tiles(self.tile), self.processors)
+        return self.stack.shape.shares(self.tile, self.processors).blocks
 
     def seconds(self, units: int, device: Device) -> float:
         stored = cost.stored_bytes(self.destination, device)

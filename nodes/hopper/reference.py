@@ -18,7 +18,6 @@ from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.reference import sums_of_halves, unpacked, unscaled, unswapped
 from graphconv.nodes.hopper.fused_grid import TILE_INPUTS, TILE_OUTPUTS, upright
-from graphconv.nodes.hopper.winograd_rows import MIDDLE_BITS, NEAR_BITS, OUTPUT_GAIN, PAIR_WEIGHTS
 from graphconv.nodes.reference import (
     as_dense,
     load,
@@ -31,6 +30,7 @@ from graphconv.nodes.reference import (
 )
 from graphconv.numerics import convolution
 from graphconv.numerics.convolution import Float64
+from graphconv.numerics.winograd.mixing import butterfly, mixing
 
 if TYPE_CHECKING:
     from graphconv.nodes.hopper.batched_gemm import HopperBatchedGemm
@@ -142,34 +142,47 @@ def fused_winograd(node: FusedWinograd, memory: Memory, span: Span) -> None:
 
 
 def rows_winograd(node: RowsWinograd, memory: Memory) -> None:
-    grid, shape = node.grid, node.shape
-    depth, height, width = grid.tiling.three_axes
-    v = load(memory, as_dense(node.left.packed)).reshape(6, shape.gemms, -1, shape.halves, shape.tap_terms)
-    # A row of U is (half, tap along W, tap along D, channel), and its taps count from the filter's end.
-    u = load(memory, as_dense(node.right.packed)).reshape(
-        6, 1, shape.columns, shape.halves, *(width.pieces, depth.pieces, -1)
+    grid, (depth, height, width) = node.grid, node.grid.tiling.upright_axes
+    found, m = mixing(node.transform), _rows_products(node, memory)
+    sets = np.zeros((node.transform.outputs, *m.shape[1:]))
+    for pair, step in zip(found.pairs, found.steps, strict=True):
+        sets[[0, -1]] += m[list(pair)]
+        before, sets = butterfly(sets), np.zeros_like(sets)
+        for target, source in zip(*step.matrix.nonzero(), strict=True):
+            sets[target] += step.matrix[target, source] * before[source]
+        if not node.split_operands:
+            sets[step.parks] = rounded(sets[step.parks], DType.FLOAT16)
+    sets[list(found.ends)] += m[list(found.ends.values())]
+
+    rounds, phase = np.divmod(np.arange(height.output_size), height.dilation)
+    rounds, output = np.divmod(rounds, len(sets))
+    tiles = found.gains.reshape(-1, 1, 1, 1) * sets
+    tiles = tiles.reshape(
+        len(sets), grid.tiling.batch, depth.output_size, grid.tile_rows, grid.summed_width, -1
     )
-    m = np.zeros((6, shape.gemms, shape.rows, shape.columns))
+    rows = tiles[output, :, :, rounds * height.dilation + phase, : width.output_size]
+    _write_results(node, memory, rows.transpose(1, 4, 2, 0, 3).reshape(node.problem.y.shape))
+
+
+def _rows_products(node: RowsWinograd, memory: Memory) -> Float64:
+    """M, as (position, segment, row, column)."""
+    grid, shape, positions = node.grid, node.shape, node.transform.size
+    depth, _, last = grid.tiling.three_axes
+    v = load(memory, as_dense(node.left.packed))
+    v = v.reshape(positions, shape.gemms, -1, shape.halves, shape.tap_terms)
+    # A row of U is (half, tap along W, tap along D, channel), and its taps count from the filter's end.
+    u = load(memory, as_dense(node.right.packed))
+    u = u.reshape(positions, 1, shape.columns, shape.halves, last.pieces, depth.pieces, -1)
+    m = np.zeros((positions, shape.gemms, shape.rows, shape.columns))
     firsts = np.arange(shape.rows)
     firsts += firsts // grid.summed_width * (grid.pitch - grid.summed_width)
-    for d, w in np.ndindex(depth.pieces, width.pieces):
-        shift = (d * depth.dilation - depth.pad_before) * grid.plane_rows + w * width.dilation
+    for d, w in np.ndindex(depth.pieces, last.pieces):
+        shift = (d * depth.dilation - depth.pad_before) * grid.plane_rows + w * last.dilation
         left, right = take_or_zero(v, firsts + shift, 2), u[:, :, :, :, -1 - w, -1 - d]
         m += left[:, :, :, 0] @ right.sum(axis=3).mT
         if node.split_operands:
             m += left[:, :, :, 1] @ right[:, :, :, 0].mT
-
-    def parked(sums: Float64) -> Float64:
-        return sums if node.split_operands else rounded(sums, DType.FLOAT16)
-
-    near = [parked(np.ldexp(m[1] + sign * m[2], -NEAR_BITS)) for sign in (1, -1)]
-    far = [m[3] + m[4], m[3] - m[4]]
-    y0, y1, y2, y3 = (a * near[at % 2] + b * far[at % 2] for at, (a, b) in enumerate(PAIR_WEIGHTS))
-    tiles = np.array([y0 + m[0], *np.ldexp([parked(y1), parked(y2)], MIDDLE_BITS), y3 + m[5]])
-    rounds, phase = np.divmod(np.arange(height.output_size), height.dilation)
-    tiles = tiles.reshape(4, grid.tiling.batch, depth.output_size, height.tiles, grid.summed_width, -1)
-    rows = tiles[rounds % 4, :, :, rounds // 4 * height.dilation + phase, : width.output_size]
-    _write_results(node, memory, OUTPUT_GAIN * rows.transpose(1, 4, 2, 0, 3).reshape(node.problem.y.shape))
+    return m
 
 
 def resident_gemm(node: ResidentGemm, memory: Memory, span: Span) -> None:

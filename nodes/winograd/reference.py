@@ -30,7 +30,7 @@ from graphconv.nodes.reference import (
     zero_padded,
 )
 from graphconv.nodes.winograd.output_transform import BLOCK_TILES
-from graphconv.nodes.winograd.row_input import RUN_TILES, THREADS
+from graphconv.nodes.winograd.row_input import THREADS, run_tiles
 from graphconv.numerics.convolution import Float64
 from graphconv.numerics.winograd.domains import RANGE_BITS
 from graphconv.numerics.winograd.tiling import Tiling
@@ -89,22 +89,23 @@ def _matrix(tiling: Tiling, role: str) -> Float64:
     return matrix
 
 
-def _first_taps(tiling: Tiling) -> Iterator[Shape]:
-    """Where each piece starts in the filter. Pieces count from its end."""
+def _piece_taps(tiling: Tiling) -> Iterator[list[range]]:
+    """Each piece's taps of the filter, by axis. Pieces count from its end."""
     axes = list(zip(tiling.axes, tiling.piece_steps[-len(tiling.axes) :], strict=True))
     for piece in range(tiling.pieces):
-        yield tuple((-1 - piece // step) % axis.pieces * axis.transform.taps for axis, step in axes)
+        yield [axis.piece_taps((-1 - piece // step) % axis.pieces) for axis, step in axes]
+
+
+def _first_taps(tiling: Tiling) -> Iterator[Shape]:
+    return (tuple(taps.start for taps in piece) for piece in _piece_taps(tiling))
 
 
 def _piece_indices(tiling: Tiling) -> Iterator[tuple[Any, ...]]:
-    """Each piece's taps in a filter of `_padded_filter_shape`."""
-    for firsts in _first_taps(tiling):
-        ends = (first + axis.transform.taps for first, axis in zip(firsts, tiling.axes, strict=True))
-        yield ..., *map(slice, firsts, ends)
+    return ((..., *(slice(taps.start, taps.stop) for taps in piece)) for piece in _piece_taps(tiling))
 
 
-def _padded_filter_shape(tiling: Tiling) -> Shape:
-    return tuple(axis.pieces * axis.transform.taps for axis in tiling.axes)
+def _piece_shape(tiling: Tiling) -> Shape:
+    return tuple(axis.transform.taps for axis in tiling.axes)
 
 
 def range_scan(node: RangeScan, memory: Memory, span: Span) -> None:
@@ -135,9 +136,8 @@ def row_input(node: RowInput, memory: Memory) -> None:
     x = _apply_prologue(node, memory)
     points = np.moveaxis(x, 1, -1)
     chunks = zero_padded(points, (*points.shape[:-1], round_up(x.shape[1], node.chunk)))
-    peaks = finite_peak(
-        chunks.reshape(len(x), -1, *x.shape[-2:], chunks.shape[-1] // node.chunk, node.chunk), 5
-    )
+    space = (axis.input_size for axis in node.tiling.upright_axes)
+    peaks = finite_peak(chunks.reshape(len(x), *space, -1, node.chunk), 5)
     probes = peaks.reshape(len(x), -1)[:, probed(peaks[0].size)]
     guesses = exponent_for_peak(probes.max(axis=1), HEADROOM_BITS)
     memory[node.guesses.exponents][...] = guesses
@@ -147,9 +147,9 @@ def row_input(node: RowInput, memory: Memory) -> None:
 
 def _block_peaks(node: RowInput, peaks: Float64) -> Float64:
     """From those of (sample, plane, row, column, chunk)."""
-    grid, (_, height, width) = node.grid, node.tiling.three_axes
+    grid, (_, height, width) = node.grid, node.tiling.upright_axes
     rounds, phase = np.divmod(np.arange(grid.plane_runs)[:, None], height.dilation)
-    step = RUN_TILES * height.transform.outputs
+    step = run_tiles(height.transform) * height.transform.outputs
     rows = (rounds * step + np.arange(step + height.transform.taps - 1)) * height.dilation + phase
     runs = take_or_zero(peaks, rows.ravel() - height.pad_before, 2)
     runs = runs.reshape(*peaks.shape[:2], *rows.shape, *peaks.shape[3:]).max(axis=3)
@@ -212,14 +212,14 @@ def filter_transform(node: WinogradFilter, memory: Memory, span: Span) -> None:
     positions, groups, padded_filters, row_length = node.u.spec.shape
     channels = row_length // (node.parts * tiling.pieces)
     # Merged groups lie on the diagonal of one of U's.
-    own = zero_padded(w, (*w.shape[:2], *_padded_filter_shape(tiling)))
-    own = own.reshape(groups, node.merged_groups, -1, *own.shape[1:])
+    own = w.reshape(groups, node.merged_groups, -1, *w.shape[1:])
     filters = np.zeros((groups, padded_filters, channels, *own.shape[4:]))
     height, width = own.shape[2:4]
     for at in range(node.merged_groups):
         filters[:, at * height : (at + 1) * height, at * width : (at + 1) * width] = own[:, at]
 
-    pieces = np.concatenate([filters[index] for index in _piece_indices(tiling)], axis=2)
+    shape = (*filters.shape[:3], *_piece_shape(tiling))
+    pieces = np.concatenate([zero_padded(filters[index], shape) for index in _piece_indices(tiling)], axis=2)
     taps = pieces.reshape(node.extent, tiling.pieces * channels, -1)[span.units]
     if node.channel_exponents is not None and node.peaks is not None:
         exponent = exponent_for_peak(np.ldexp(load(memory, node.peaks).max(), node.sum_bits))
@@ -299,14 +299,15 @@ def output_input_transform(node: WinogradBetween, memory: Memory, span: Span) ->
 
 def weight_gradient(node: WinogradWeightGradient, memory: Memory, span: Span) -> None:
     tiling, m = node.tiling, load(memory, node.m)
-    filters, channels, *filter_shape = node.dw.spec.shape
+    filters, channels = node.dw.spec.shape[:2]
     m = m.reshape(tiling.positions, -1, node.chunks, *m.shape[2:]).sum(axis=2)
     m = m[:, :, : filters // m.shape[1]].reshape(tiling.positions, filters, tiling.pieces, -1)[..., :channels]
     if node.input_exponents is not None and node.gradient_exponents is not None:
         m = np.ldexp(m, -memory[node.input_exponents][0] - memory[node.gradient_exponents][0])
     pieces = m.transpose(2, 1, 3, 0) @ _matrix(tiling, "filter_gradient").T
-    dw = np.zeros((filters, channels, *_padded_filter_shape(tiling)))
+    dw = np.zeros(node.dw.spec.shape)
     for piece, index in zip(pieces, _piece_indices(tiling), strict=True):
-        dw[index] = piece.reshape(dw[index].shape)
-    own_taps: tuple[Any, ...] = (..., *map(slice, filter_shape))
-    store(memory, node.dw, dw[span.units][own_taps], span.units)
+        dw[index] = piece.reshape(filters, channels, *_piece_shape(tiling))[
+            tuple(map(slice, dw[index].shape))
+        ]
+    store(memory, node.dw, dw[span.units], span.units)

@@ -16,10 +16,12 @@ from graphconv.nodes.launch.guessed_scale import GUESS_CONSTANTS, Guesses, Scale
 from graphconv.nodes.launch.launches import WARP, Divider, KernelLaunch, channel_vec_size, kernel_launch
 from graphconv.nodes.winograd import cost
 from graphconv.nodes.winograd.input_transform import InputArguments, WinogradInput
+from graphconv.numerics.winograd.matrices import Transform
 from graphconv.numerics.winograd.tiling import Tiling
 
 THREADS = 128
-RUN_TILES = 2
+# What a thread has registers for.
+_MOST_RUN_ROWS = 11
 # For each multiprocessor: those that run at once, and those of the transform and of its repair.
 _RESIDENT_BLOCKS, _BLOCKS, _REPAIR_BLOCKS = 4, 16, 2
 
@@ -35,6 +37,11 @@ class _Arguments(ctypes.Structure):
     )
 
 
+def run_tiles(transform: Transform) -> int:
+    """The tiles that a thread takes, one above the other."""
+    return (_MOST_RUN_ROWS - transform.taps + 1) // transform.outputs
+
+
 class RunGrid(NamedTuple):
     """How threads number a sample's runs of tiles. A place is a run's plane, height and column."""
 
@@ -47,10 +54,10 @@ class RunGrid(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling, x: TensorSpec, padded_channels: int) -> "RunGrid":
-        depth, height, width = tiling.three_axes
+        depth, height, width = tiling.upright_axes
         chunks = padded_channels * x.dtype.itemsize // POINTER_ALIGNMENT
         places, fast_chunks = (1, chunks) if x.channels_last else (WARP, THREADS // WARP)
-        runs = ceil_div(height.tiles, RUN_TILES * height.dilation) * height.dilation
+        runs = ceil_div(height.tiles, run_tiles(height.transform) * height.dilation) * height.dilation
         return cls(depth.tiles, runs, width.tiles, chunks // fast_chunks, places, fast_chunks)
 
     @property
@@ -139,13 +146,14 @@ class RowInput(WinogradInput):
 
     def cuda_launch(self, span: Span) -> KernelLaunch:
         grid, sample_runs = self.grid, self.grid.sample_runs
+        height = self.tiling.upright_axes[1]
         scope_blocks = ceil_div(sample_runs, self.block_runs)
         arguments = _Arguments(
             input=self.arguments(Span(0, self.tiling.tiles)),
             scales=ScalesArguments(parts=self.guesses.peaks.spec.shape[1], scope_samples=1),
             scope_blocks=Divider.of(scope_blocks),
             **{name: Divider.of(size) for name, size in grid._asdict().items() if name != "planes"},
-            phases=Divider.of(self.tiling.three_axes[1].dilation),
+            phases=Divider.of(height.dilation),
             sample_runs=sample_runs,
             block_runs=self.block_runs,
         )
@@ -155,7 +163,7 @@ class RowInput(WinogradInput):
             "SCANNED": True,
             "THREAD_LIMIT": THREADS,
             "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
-            "RUN_TILES": RUN_TILES,
+            "RUN_TILES": run_tiles(height.transform),
             "EXCHANGES_RUNS": grid.exchanges_runs,
             "LOADS_CHUNKS": self.vec_size > 1,
         }

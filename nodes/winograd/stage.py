@@ -105,6 +105,7 @@ class WinogradStage(Node):
             "DILATED": any(axis.dilation > 1 for axis in self.tiling.axes),
             "GROUPED": layout.groups > 1,
             "PIECED": pieces > 1,
+            "PIECE_OVERLAP": self.tiling.axes[-1].overlap,
             "SCALED": self.domain.is_scaled,
             "SPLIT": self.domain is Domain.SPLIT,
             "PARTS": self.parts,

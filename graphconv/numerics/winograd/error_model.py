@@ -79,9 +79,9 @@ def axis_gain(axis: AxisTiling, *, of_weights: bool = False) -> float:
     steps = starts[:, None] + axis.dilation * np.arange(transform.size)
     has_output = steps[:, : transform.outputs] < axis.output_size
     noise = signal = 0.0
-    for first_tap in range(0, axis.filter_size, transform.taps):
-        has_tap = np.arange(transform.taps) < axis.filter_size - first_tap
-        inputs = steps + first_tap * axis.dilation - axis.pad_before
+    for taps in map(axis.piece_taps, range(axis.pieces)):
+        has_tap = np.arange(transform.taps) < len(taps)
+        inputs = steps + taps.start * axis.dilation - axis.pad_before
         has_input = ((inputs >= 0) & (inputs < axis.input_size)).astype(np.float64)
         power = (has_output @ output_power) * (has_input @ input_power) * (has_tap @ tap_power)
         noise += float(counts @ power.sum(axis=1))

@@ -24,6 +24,7 @@ _POSITIVE_POINTS = {
     6: ("2/3", "3/2"),
     7: ("2/7", "6/7", "7/4"),
     8: ("1/2", "1", "2"),
+    9: ("1/4", "2/3", "9/8", "15/7"),
 }
 
 
@@ -85,7 +86,7 @@ class Transform:
 def interpolation_points(size: int) -> list[Fraction]:
     """The size − 1 finite points of a transform."""
     further = (Fraction(n) ** power for n in itertools.count(3) for power in (1, -1))
-    positive = itertools.chain(map(Fraction, _POSITIVE_POINTS[min(size, 8)]), further)
+    positive = itertools.chain(map(Fraction, _POSITIVE_POINTS[min(size, max(_POSITIVE_POINTS))]), further)
     pairs = [sign * point for point in itertools.islice(positive, (size - 1) // 2) for sign in (1, -1)]
     return pairs if size % 2 else [Fraction(0), *pairs]
 

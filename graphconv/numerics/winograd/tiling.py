@@ -15,7 +15,8 @@ class AxisTiling:
     """Dilation d makes d interleaved dense problems, whose tiles alternate along the axis.
 
     A filter longer than the transform's is cut into pieces, each with its own window of x, that count as
-    further input channels. The last piece ends in `zero_taps` zeros.
+    further input channels. The last piece ends in `zero_taps` zeros. Each of the others ends in `overlap`
+    zeros, where the next one starts.
     """
 
     transform: Transform
@@ -25,10 +26,16 @@ class AxisTiling:
     dilation: int
     pieces: int = 1
     zero_taps: int = 0
+    overlap: int = 0
 
     @property
     def filter_size(self) -> int:
-        return self.pieces * self.transform.taps - self.zero_taps
+        return self.pieces * (self.transform.taps - self.overlap) + self.overlap - self.zero_taps
+
+    def piece_taps(self, piece: int) -> range:
+        """Those of the filter that a piece holds, counting pieces from its start."""
+        step = self.transform.taps - self.overlap
+        return range(piece * step, self.filter_size if piece == self.pieces - 1 else (piece + 1) * step)
 
     @property
     def tiles(self) -> int:
@@ -51,7 +58,7 @@ class Tiling:
     axes: tuple[AxisTiling, ...]
 
     @classmethod
-    def of(cls, problem: ConvProblem, tile: Shape, piece: Shape | None = None) -> "Tiling":
+    def of(cls, problem: ConvProblem, tile: Shape, piece: Shape | None = None, overlap: int = 0) -> "Tiling":
         """`piece` is the shape that the filter is cut into, if it is cut."""
         axes = (
             AxisTiling(
@@ -60,8 +67,9 @@ class Tiling:
                 output_size=problem.y.shape[2 + axis],
                 pad_before=problem.padding[axis][0],
                 dilation=problem.dilation[axis],
-                pieces=ceil_div(problem.filter_shape[axis], taps),
-                zero_taps=-problem.filter_shape[axis] % taps,
+                pieces=ceil_div(problem.filter_shape[axis] - overlap, taps - overlap),
+                zero_taps=(overlap - problem.filter_shape[axis]) % (taps - overlap),
+                overlap=overlap,
             )
             for axis, (outputs, taps) in enumerate(zip(tile, piece or problem.filter_shape, strict=True))
         )
@@ -71,6 +79,11 @@ class Tiling:
     def three_axes(self) -> tuple[AxisTiling, ...]:
         """Kernels see every problem as 3-D, with leading axes of one element."""
         return (_UNIT_AXIS,) * (3 - len(self.axes)) + self.axes
+
+    @property
+    def upright_axes(self) -> tuple[AxisTiling, ...]:
+        """The same, but a 1-D signal stands on end."""
+        return (_UNIT_AXIS, *self.axes, _UNIT_AXIS) if len(self.axes) == 1 else self.three_axes
 
     @functools.cached_property
     def tiles(self) -> int:

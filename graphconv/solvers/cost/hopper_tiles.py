@@ -20,18 +20,20 @@ from graphconv.nodes.hopper.config import (
     GemmTile,
     ResidentTile,
     RowsTile,
+    SplitTile,
     StageForm,
     Tile,
 )
 from graphconv.nodes.hopper.fused_grid import FusedGrid, upright
 from graphconv.nodes.hopper.gemm import StackShape
 from graphconv.nodes.hopper.resident_grid import ResidentGrid
+from graphconv.nodes.hopper.row_grid import RowGrid
 from graphconv.nodes.hopper.sectors import is_planar
-from graphconv.nodes.hopper.winograd_rows import RowGrid
 from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
 BLOCK_ROWS = (128, 192, 256)
+_STREAM_K_SPLITS = (2, 4, 8, 16)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
 _RESIDENT_COLUMN_BLOCKS = (2, 3, 4)
@@ -119,6 +121,20 @@ def gemm_tiles(
 
 
 @functools.lru_cache(maxsize=256)
+def stream_k_tiles(
+    shape: StackShape, result_bytes: float, device: Device, *, ends_in_zeros: bool
+) -> list[GemmTile]:
+    """With each number of splits that shares out the last wave in another way."""
+    by_shares: dict[tuple[GemmTile, int], GemmTile] = {}
+    for whole in gemm_tiles(shape, result_bytes, device, ends_in_zeros=ends_in_zeros):
+        for splits in _STREAM_K_SPLITS:
+            tile = SplitTile(**vars(whole), splits=splits)
+            if (share := shape.shares(tile, device.processors).share) < shape.tap_stages(tile):
+                by_shares.setdefault((whole, share), tile)
+    return sorted(by_shares.values(), key=lambda tile: cost.gemm_seconds(shape, tile, result_bytes, device))
+
+
+@functools.lru_cache(maxsize=256)
 def _valid_gemm_tiles(
     columns: int, lines: tuple[int, ...], form: StageForm, device: Device
 ) -> list[GemmTile]:
@@ -135,8 +151,12 @@ def rows_tiles(grid: RowGrid, halves: int, device: Device) -> list[RowsTile]:
     sizes = itertools.product(_block_columns(shape.columns), lines, [1], BLOCK_ROWS)
     stored = cost.plain_bytes(y, grid.runs, device) + device.gpu_costs.hopper.moments_bytes
     return sorted(
-        (tile for tile in itertools.starmap(RowsTile, sizes) if tile.is_valid(shape.form)),
-        key=lambda tile: cost.rows_seconds(shape, tile, y.dtype.itemsize, stored, device),
+        (
+            tile
+            for tile in itertools.starmap(RowsTile, sizes)
+            if tile.holds(shape.form, grid.transform.outputs)
+        ),
+        key=lambda tile: cost.rows_seconds(grid, shape, tile, stored, device),
     )
 
 

@@ -10,6 +10,7 @@ from graphconv.core.phases import group_channels, most_taps
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import round_up
 from graphconv.nodes.base import Step
+from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper.config import BLOCK_COLUMNS, MOST_STAGE_TERMS, GemmTile, not_hopper
 from graphconv.nodes.hopper.cost import plain_bytes
@@ -21,10 +22,11 @@ from graphconv.nodes.hopper.implicit_gemm import (
     runs_of,
     stack_shape,
 )
+from graphconv.nodes.hopper.planar_rows import copied_points
 from graphconv.nodes.launch.launches import INDEX_LIMIT
 from graphconv.numerics.summation import SPLIT_ERROR, promoted_errors, tensor_core_errors
 from graphconv.solvers.base import ConvBuffers, Variant
-from graphconv.solvers.cost.hopper_tiles import WholeVariant, gemm_tiles, line_lengths
+from graphconv.solvers.cost.hopper_tiles import WholeVariant, gemm_tiles, line_lengths, stream_k_tiles
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
 from graphconv.solvers.operands.packing import FORMS, OperandForm, prepare_operand
 from graphconv.solvers.operands.rearranging import swapped_filters
@@ -33,6 +35,7 @@ from graphconv.solvers.operands.split_reduction import split_writer
 _HALO_FORMS = (OperandForm.FP16, OperandForm.BF16)
 # With more, the halo is larger than any tile, and there is little left to share.
 _LONGEST_HALO = 256
+_LEAST_STREAM_K_BYTES, _MOST_STREAM_K_WAVES = 2048, 8
 
 
 def wgmma_error(problem: ConvProblem, form: OperandForm, terms: int, device: Device) -> float:
@@ -51,19 +54,28 @@ class HopperVariant(WholeVariant[GemmTile]):
     device: Device
     form: OperandForm
     has_halo: bool = False  # one copy of x serves all the taps along the width
+    reads_planes: bool = False  # a channels-first x, in place
+    stream_k: bool = False  # blocks share the tiles of the last wave
 
     @property
     def name(self) -> str:
-        return f"implicit_gemm_{self.form}_{'halo' if self.has_halo else 'wgmma'}"
+        kind = "halo" if self.has_halo else "planar" if self.reads_planes else "wgmma"
+        return f"implicit_gemm_{self.form}_{kind}{'_streamk' * self.stream_k}"
 
     @property
     def family(self) -> object:
-        return super().family, self.form, self.has_halo
+        return super().family, self.form, self.has_halo, self.reads_planes, self.stream_k
 
     @property
     def shape(self) -> StackShape:
         is_split = self.form is OperandForm.SPLIT
-        return stack_shape(self.problem, self.form.dtype, split_operands=is_split, has_halo=self.has_halo)
+        return stack_shape(
+            self.problem,
+            self.form.dtype,
+            split_operands=is_split,
+            has_halo=self.has_halo,
+            reads_planes=self.reads_planes,
+        )
 
     @property
     def ends_in_zeros(self) -> bool:
@@ -73,7 +85,8 @@ class HopperVariant(WholeVariant[GemmTile]):
     def tiles(self) -> Sequence[GemmTile]:
         runs = runs_of(self.problem, has_halo=self.has_halo)
         stored = plain_bytes(self.problem.result, runs, self.device)
-        return gemm_tiles(self.shape, stored, self.device, ends_in_zeros=self.ends_in_zeros)
+        ranked = stream_k_tiles if self.stream_k else gemm_tiles
+        return ranked(self.shape, stored, self.device, ends_in_zeros=self.ends_in_zeros)
 
     @property
     def rounds_operands(self) -> bool:
@@ -92,9 +105,14 @@ class HopperVariant(WholeVariant[GemmTile]):
             steps.append(swap)
         right, right_steps = prepare_operand(conv, "w", w, form, device, groups=1, one_scale=False)
         grid = gather_of(self.problem).grid(conv.source.spec)
-        left, left_steps = prepare_operand(
-            conv, role, conv.source, form, device, groups=groups, one_scale=False, map_grid=grid
+        left, left_steps = (
+            (Operand(conv.source), [])
+            if self.reads_planes
+            else prepare_operand(
+                conv, role, conv.source, form, device, groups=groups, one_scale=False, map_grid=grid
+            )
         )
+        shares = self.shape.shares(self.tile, device.processors)
         gemm = HopperImplicitGemm(
             operation=conv.operation,
             problem=self.problem,
@@ -105,6 +123,8 @@ class HopperVariant(WholeVariant[GemmTile]):
             tile=self.tile,
             processors=device.processors,
             has_halo=self.has_halo,
+            reads_planes=self.reads_planes,
+            scratch=conv.new_buffer("partials", shares.scratch) if self.stream_k else None,
         )
         return [*steps, *right_steps, *left_steps, Step.whole(gemm)]
 
@@ -132,8 +152,29 @@ def hopper_variants(problem: ConvProblem, device: Device) -> Iterator[Variant]:
             shape.gemms * shape.phases * round_up(shape.columns, BLOCK_COLUMNS[-1]),
         )
         if longest <= INDEX_LIMIT and line_lengths(shape.tap_bytes, ends_in_zeros=variant.ends_in_zeros):
-            for each in (variant, *_with_halo(variant)):
-                yield each if phases else in_direction_of(problem, device, each)
+            for whole in (variant, *_with_halo(variant), *_reading_planes(variant)):
+                for each in (whole, *_with_stream_k(whole)):
+                    yield each if phases else in_direction_of(problem, device, each)
+
+
+def _reading_planes(plain: HopperVariant) -> Iterator[HopperVariant]:
+    problem = plain.problem
+    is_pointwise = problem.direction is Direction.FORWARD and not gather_of(problem).has_windows
+    if (
+        is_pointwise
+        and problem.groups == 1
+        and plain.form.dtype is problem.x.dtype
+        and copied_points(problem.x)
+    ):
+        yield replace(plain, reads_planes=True)
+
+
+def _with_stream_k(whole: HopperVariant) -> Iterator[HopperVariant]:
+    """Handing sums over pays only where they are long, and the last wave is one of few."""
+    shape, variant = whole.shape, replace(whole, stream_k=True)
+    is_long = shape.taps * shape.tap_bytes * shape.halves >= _LEAST_STREAM_K_BYTES * shape.phases
+    if is_long and shape.tiles(whole.tile) < _MOST_STREAM_K_WAVES * whole.device.processors and variant.tiles:
+        yield variant
 
 
 def _with_halo(plain: HopperVariant) -> Iterator[HopperVariant]:

@@ -114,7 +114,7 @@ def small_results_turn(monkeypatch):
 @simulated_and_real
 @pytest.mark.usefixtures("small_results_turn")
 @pytest.mark.parametrize(
-    "algorithm", ["implicit_gemm_fp16_wgmma", "winograd_fused_fp16", "winograd_rows_fp16"]
+    "algorithm", ["implicit_gemm_fp16_wgmma", "winograd_fused_fp16", "winograd_rows_fp16_4"]
 )
 def test_a_turned_result_keeps_its_epilogue_in_the_kernel(gpu, algorithm):
     graph, shape = gcv.Graph(), (2, 64, 21, 17)
@@ -134,3 +134,27 @@ def test_a_result_is_turned_where_many_phases_would_split_its_sectors(stride):
     graph.output("y", graph.conv_transpose(x, w, stride=stride, padding=4))
     (choice,) = gcv.plan(graph, device="h100")._schedule.choices
     assert choice.variant.endswith("turned") == (stride == 8)
+
+
+@simulated_and_real
+@pytest.mark.parametrize(
+    ("accuracy", "x_shape", "filters", "points"),
+    [
+        ("fp16", (3, 200, 8, 13), 72, 8),
+        ("bf16", (5, 67, 14, 14), 256, 4),
+        ("fp16", (2, 20, 3, 5, 6), 7, 2),
+        ("tf32", (3, 72, 100), 96, 4),
+        ("tf32", (7, 40, 7, 7), 160, 1),
+        ("fp16", (2, 1024, 6, 6), 64, 4),
+    ],
+)
+def test_a_pointwise_layer_reads_planes_in_place(gpu, accuracy, x_shape, filters, points):
+    dtype, tolerance = CLASSES[accuracy]
+    x = normal((x_shape[0] * (40 if gpu == "cuda" and filters > 64 else 1), *x_shape[1:]), dtype)
+    graph = conv_graph(x, normal((filters, x_shape[1], *[1] * (x.ndim - 2)), dtype, scale=0.1))
+    algorithm = f"implicit_gemm_{accuracy}_planar{'_streamk' * (x_shape[1] >= 1024)}"
+    plan = plan_for(graph, gpu, algorithm=algorithm, tolerance=tolerance)
+    check_steps(plan._schedule.steps, H100)
+    gemm = plan._schedule.nodes[0]
+    assert (gemm.left.packed.name, gemm.stack.shape.copied_points) == ("x", points)
+    assert_matches_reference(graph, outputs_of(plan, {"x": x}), {"x": x}, tolerance)

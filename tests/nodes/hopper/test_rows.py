@@ -27,29 +27,47 @@ GEOMETRIES = {
     "a causal volume": ((2, 32, 4, 9, 10), (32, 32, 3, 3, 3), {"padding": ((2, 0), 1, 1)}),
     "planes that no tap joins": ((2, 32, 3, 6, 10), (32, 32, 1, 3, 3), {"padding": (0, 1, 1)}),
     "a dilated depth": ((2, 16, 6, 5, 7), (32, 16, 2, 3, 2), {"padding": 2, "dilation": (3, 1, 1)}),
+    "four taps high": ((2, 32, 13, 9), (32, 32, 4, 2), {"padding": 1}),
+    "five taps each way": ((2, 32, 16, 12), (64, 32, 5, 5), {"padding": 2}),
+    "a signal": ((3, 32, 101), (32, 32, 3), {"padding": 1}),
+    "a signal's filter in pieces": ((3, 40, 150), (32, 40, 7), {"padding": 9, "dilation": 3}),
+    "a causal signal": ((2, 32, 203), (64, 32, 11), {"padding": ((10, 0),)}),
 }
+TILE_OUTPUTS = [
+    *(("dilated", outputs) for outputs in (3, 5, 6, 7)),
+    *(("four taps high", outputs) for outputs in (3, 5)),
+    *(("five taps each way", outputs) for outputs in (2, 3, 5)),
+    *((name, 3) for name in GEOMETRIES if "signal" in name),
+]
 
 
-def convolved(gpu, x_shape, w_shape, options, accuracy="fp16", *, channels_last=True, change=None):
-    dtype, tolerance = CLASSES[accuracy]
+def convolved(gpu, x_shape, w_shape, options, accuracy="fp16", *, outputs=4, channels_last=True, change=None):
+    dtype, domain = CLASSES[accuracy][0], "split" if accuracy == "fp32" else "fp16"
     x = normal(x_shape, dtype, channels_last=channels_last)
     if change:
         change(x)
     graph = conv_graph(x, normal(w_shape, dtype, scale=0.03), **options)
-    plan = plan_for(graph, gpu, algorithm="winograd_rows", tolerance=2 * tolerance)
+    plan = plan_for(graph, gpu, algorithm=f"winograd_rows_{domain}_{outputs}", tolerance=1e-2)
     check_steps(plan._schedule.steps, H100)
     return graph, x, outputs_of(plan, {"x": x})["y"], plan._schedule.choices[0].estimate.variant.error
 
 
 def assert_as_predicted(*arguments, **options):
     graph, x, y, predicted = convolved(*arguments, **options)
-    assert_matches_reference(graph, {"y": y}, {"x": x}, 1.15 * predicted)
+    error = measure_error(y, evaluate(snapshot(graph), {"x": x})["y"]).l2
+    # The simulator's sums do not drift, which is most of what split operands lose.
+    assert 0.5 * predicted * (predicted > 1e-4) <= error <= 1.15 * predicted
 
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_geometry(gpu, name, channels_last):
     assert_as_predicted(gpu, *GEOMETRIES[name], channels_last=channels_last)
+
+
+@pytest.mark.parametrize(("name", "outputs"), TILE_OUTPUTS)
+def test_other_transforms(gpu, name, outputs):
+    assert_as_predicted(gpu, *GEOMETRIES[name], outputs=outputs, channels_last=outputs != 5)
 
 
 @pytest.mark.parametrize("accuracy", ["fp32", "tf32", "bf16"])
