@@ -8,13 +8,11 @@ inline unsigned address_in_block(unsigned address, int rank) {
   return address;
 }
 
-// Every thread of the cluster must call it. Unless it PUBLISHES, it does not wait for this thread's stores.
-template <bool PUBLISHES> inline void synchronise_cluster() {
+// Every thread of the cluster must call it. In a cluster of several it does not wait for this thread's stores.
+inline void synchronise_cluster() {
   __syncwarp();
   if constexpr (CLUSTER == 1)
     asm volatile("barrier.sync 0;" ::: "memory");
-  else if constexpr (PUBLISHES)
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   else
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -37,8 +37,13 @@ template <class Share> inline void repair_guessed_scale(const Scales& scales, Sh
   const int guess = scales.guesses[share.scope];
   const float* peaks = scales.peaks + int64(share.scope) * scales.parts;
   float peak = 0.0f;
-#pragma unroll 8
-  for (int part = threadIdx.x; part < scales.parts; part += blockDim.x) peak = fmaxf(peak, peaks[part]);
+  // In whole batches, since this kernel's time is that of the loads which wait for each other.
+  constexpr int BATCH = 18;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < scales.parts; first += BATCH * blockDim.x)
+#pragma unroll
+    for (int index = 0; index < BATCH; ++index)
+      peak = fmaxf(peak, peaks[min(first + index * int(blockDim.x), scales.parts - 1)]);
   const int exponent = min(guess, exponent_for_peak(block_row_peak(peak)));
 
   if (share.block == 0)

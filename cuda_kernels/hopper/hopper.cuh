@@ -12,7 +12,22 @@ constexpr int PANEL = 64, PANEL_BYTES = PANEL * LINE_BYTES;
 constexpr int SWIZZLE_PERIOD = 1024;
 static_assert(LINE_BYTES == 32 || LINE_BYTES == 64 || LINE_BYTES == 128);
 
+// The blocks of a cluster take tiles with the same rows or with the same columns.
+constexpr int COLUMN_SHARERS = CLUSTER / ROW_SHARERS;
+
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 3 & (LINE_BYTES - 16)); }
+
+// What is read only once is the first to leave L2, and so displaces nothing that will be read again.
+struct CachePolicy {
+  int64 bits;
+
+  explicit CachePolicy(bool is_read_once = false) {
+    if (is_read_once)
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    else
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+  }
+};
 
 // The driver's description of a tensor, and of the box that one copy takes. See nodes/launch/tensor_maps.py.
 // Coordinates run from the fastest axis to the slowest, and what lies outside the tensor arrives as zeros.
@@ -21,58 +36,54 @@ struct alignas(64) TensorMap {
 
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-#define TENSOR_COPY(RANK, MODE) \
-  "cp.async.bulk.tensor." RANK ".shared::cluster.global" MODE ".mbarrier::complete_tx::bytes"
-#define TENSOR_COPY_OPERANDS "r"(target), "l"(this), "r"(landed.address)
+// With several SHARERS, the box lands in the same place in every block of the cluster. The coordinates are from %4 on.
+#define TENSOR_COPY(SHARERS, RANK, MODE, COORDINATES, TAPS, ...)                              \
+  if constexpr (SHARERS == 1)                                                                 \
+    TENSOR_COPY_AS(RANK, MODE, " [%0], [%1, {" COORDINATES "}], [%2]" TAPS ";", __VA_ARGS__); \
+  else                                                                                        \
+    TENSOR_COPY_AS(RANK, MODE, ".multicast::cluster [%0], [%1, {" COORDINATES "}], [%2]" TAPS ", %3;", __VA_ARGS__)
+#define TENSOR_COPY_AS(RANK, MODE, REST, ...)                                                                   \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global" MODE ".mbarrier::complete_tx::bytes" REST \
+               :                                                                                                \
+               : "r"(target), "l"(this), "r"(landed.address), "h"(short((1 << CLUSTER) - 1)), __VA_ARGS__       \
+               : "memory")
 
   void copy(unsigned target, Barrier landed, int term, int row) const {
-    asm volatile(TENSOR_COPY("2d", "") " [%0], [%1, {%3, %4}], [%2];" ::TENSOR_COPY_OPERANDS, "r"(term), "r"(row)
-                 : "memory");
+    TENSOR_COPY(ROW_SHARERS, "2d", "", "%4, %5", "", "r"(term), "r"(row));
   }
 
   void copy(unsigned target, Barrier landed, int term, int column, int row) const {
-    asm volatile(TENSOR_COPY("3d", "") " [%0], [%1, {%3, %4, %5}], [%2];" ::TENSOR_COPY_OPERANDS, "r"(term),
-                 "r"(column), "r"(row)
-                 : "memory");
+    TENSOR_COPY(ROW_SHARERS, "3d", "", "%4, %5, %6", "", "r"(term), "r"(column), "r"(row));
   }
 
   void copy(unsigned target, Barrier landed, int term, int column, int row, int plane, int sample) const {
-    asm volatile(TENSOR_COPY("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::TENSOR_COPY_OPERANDS, "r"(term),
-                 "r"(column), "r"(row), "r"(plane), "r"(sample)
-                 : "memory");
+    TENSOR_COPY(1, "5d", "", "%4, %5, %6, %7, %8", "", "r"(term), "r"(column), "r"(row), "r"(plane), "r"(sample));
   }
 
-  // From a map of five axes whose box spans the middle three, into the same place in every block of the cluster.
-  void copy_to_cluster(unsigned target, Barrier landed, int term, int outer) const {
-    if constexpr (CLUSTER == 1)
-      asm volatile(TENSOR_COPY("5d", "") " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::TENSOR_COPY_OPERANDS, "r"(term),
-                   "r"(0), "r"(outer)
-                   : "memory");
+  // From a map of five axes whose box spans the middle three.
+  void copy_dealt(unsigned target, Barrier landed, int term, int outer, CachePolicy policy) const {
+    if constexpr (COLUMN_SHARERS == 1)
+      TENSOR_COPY_AS("5d", "", ".L2::cache_hint [%0], [%1, {%4, %5, %5, %5, %6}], [%2], %7;", "r"(term), "r"(0),
+                     "r"(outer), "l"(policy.bits));
     else
-      asm volatile(
-          TENSOR_COPY("5d",
-                      "") ".multicast::cluster [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;" ::TENSOR_COPY_OPERANDS,
-          "r"(term), "r"(0), "r"(outer), "h"(short((1 << CLUSTER) - 1))
-          : "memory");
+      TENSOR_COPY_AS("5d", "", ".multicast::cluster.L2::cache_hint [%0], [%1, {%4, %5, %5, %5, %6}], [%2], %3, %7;",
+                     "r"(term), "r"(0), "r"(outer), "l"(policy.bits));
   }
 
   // One tap of a run of windows, the first of which has its corner at (D, H, W) `corner` of `sample`.
   template <int AXES>
   void gather(unsigned target, Barrier landed, int term, int sample, const int (&corner)[3],
               const short (&tap)[3]) const {
-    if constexpr (AXES == 1)
-      asm volatile(TENSOR_COPY("3d", ".im2col") " [%0], [%1, {%3, %4, %5}], [%2], {%6};" ::TENSOR_COPY_OPERANDS,
-                   "r"(term), "r"(corner[2]), "r"(sample), "h"(tap[2])
-                   : "memory");
-    else if constexpr (AXES == 2)
-      asm volatile(TENSOR_COPY("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::TENSOR_COPY_OPERANDS,
-                   "r"(term), "r"(corner[2]), "r"(corner[1]), "r"(sample), "h"(tap[2]), "h"(tap[1])
-                   : "memory");
-    else
-      asm volatile(
-          TENSOR_COPY("5d", ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::TENSOR_COPY_OPERANDS,
-          "r"(term), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]), "r"(sample), "h"(tap[2]), "h"(tap[1]), "h"(tap[0])
-          : "memory");
+    if constexpr (AXES == 1) {
+      TENSOR_COPY(ROW_SHARERS, "3d", ".im2col", "%4, %5, %6", ", {%7}", "r"(term), "r"(corner[2]), "r"(sample),
+                  "h"(tap[2]));
+    } else if constexpr (AXES == 2) {
+      TENSOR_COPY(ROW_SHARERS, "4d", ".im2col", "%4, %5, %6, %7", ", {%8, %9}", "r"(term), "r"(corner[2]),
+                  "r"(corner[1]), "r"(sample), "h"(tap[2]), "h"(tap[1]));
+    } else {
+      TENSOR_COPY(ROW_SHARERS, "5d", ".im2col", "%4, %5, %6, %7, %8", ", {%9, %10, %11}", "r"(term), "r"(corner[2]),
+                  "r"(corner[1]), "r"(corner[0]), "r"(sample), "h"(tap[2]), "h"(tap[1]), "h"(tap[0]));
+    }
   }
 };
 

@@ -5,7 +5,7 @@
 #include "hopper/hopper_planar_rows.cuh"
 #include "hopper/hopper_stream_k.cuh"
 
-static_assert(HAS_HALO + SPLIT + IS_PLANAR <= 1);
+static_assert(HAS_HALO + SPLIT + IS_PLANAR <= 1 && (ROW_SHARERS == 1 || !(IS_PLANAR || PHASED)));
 
 // Where an operand's next GEMM and its low halves lie, in the coordinates of its map.
 struct OperandSteps {
@@ -41,11 +41,13 @@ template <class Visit> inline void for_each_tap(const Arguments& args, const Pha
 inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stages) {
   Tile tile(args, piece.tile);
   const Phase phase(args.phases, tile);
-  // A block past the last row still fetches its share of the columns for the cluster.
-  const unsigned first_row = min(tile.first_row, args.rows - 1);
+  const int skipped = others_rows(args);
+  // A block past the last row still fetches its share for the cluster.
+  const unsigned first_row = min(tile.first_row + skipped, args.rows - 1);
   const Point point(first_row, args.points);
   const int outer = tile.gemm * args.left_steps.gemm_outer + (GATHERS ? point.sample : first_row);
   const int column = tile.gemm * args.right_steps.gemm_outer + tile.first_column;
+  const CachePolicy policy(args.row_blocks.divisor == 1);
   int corner[3];
   find_corner(args, point, corner);
 
@@ -56,20 +58,21 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
       const unsigned target = slot.address + half * HALF_BYTES;
       const int left_term = tile.gemm * args.left_steps.gemm_term + half * args.left_steps.low_term + term;
       if constexpr (GATHERS)
-        args.left.gather<RANK>(target, slot.landed, left_term, outer, corner, shift);
+        args.left.gather<RANK>(target + skipped * LINE_BYTES, slot.landed, left_term, outer, corner, shift);
       else
-        args.left.copy(target, slot.landed, left_term, outer);
+        args.left.copy(target + skipped * LINE_BYTES, slot.landed, left_term, outer);
       copy_columns(args.right, target + ROW_BYTES, slot.landed,
-                   tap * args.tap_pitch + half * args.right_steps.low_term + term, column);
+                   tap * args.tap_pitch + half * args.right_steps.low_term + term, column, policy);
     }
   };
   const auto copy_taps_with_halo = [&](short d_shift, short h_shift, int first_tap, int term) {
-    const Slot slot = stages.fill(args.left_bytes + phase.tap_count(2, args.taps[2]) * COPIED_COLUMN_BYTES);
-    args.left.gather<RANK>(slot.address, slot.landed, tile.gemm * args.left_steps.gemm_term + term, outer, corner,
-                           {d_shift, h_shift, 0});
+    const Slot slot =
+        stages.fill(ROW_SHARERS * args.left_bytes + phase.tap_count(2, args.taps[2]) * COPIED_COLUMN_BYTES);
+    args.left.gather<RANK>(slot.address + skipped * LINE_BYTES, slot.landed,
+                           tile.gemm * args.left_steps.gemm_term + term, outer, corner, {d_shift, h_shift, 0});
     unsigned target = slot.address + ROW_BYTES;
     for_each_tap(args, phase, 2, [&](int w, short) {
-      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column);
+      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column, policy);
       target += COLUMN_BYTES;
     });
   };
@@ -89,13 +92,15 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
 
 inline void copy_planes(const Arguments& args, const Piece& piece, Stages& stages) {
   const Tile tile(args, piece.tile);
-  const PlanarCopier copier(args.planes, tile, args.rows);
-  const bool is_elected = threadIdx.x % WARPGROUP == 0;
+  PlanarCopier copier(args.planes, tile, args.rows, piece.first_stage * STAGE_TERMS);
 #pragma unroll 1
   for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS) {
-    const Slot slot = stages.fill(COPIED_COLUMN_BYTES, is_elected);
-    if (is_elected) copy_columns(args.right, slot.address + ROW_BYTES, slot.landed, term, tile.first_column);
-    copier.copy(slot, term);
+    const Slot slot = stages.claim();
+    if (is_elected()) {
+      slot.landed.arrive_expecting(COPIED_COLUMN_BYTES);
+      copy_columns(args.right, slot.address + ROW_BYTES, slot.landed, term, tile.first_column);
+    }
+    copier.copy_next(slot);
   }
 }
 
@@ -110,17 +115,16 @@ inline Point point_of(const Arguments& args, const Phase& phase, unsigned row) {
   return point;
 }
 
-// Call visit(part, rows, first_channel, columns) on each 64 of a consumer's rows.
-template <class Visit>
-inline void for_each_part(const Arguments& args, const Tile& tile, const Phase& phase, int first_row, Visit visit) {
-#pragma unroll
-  for (int part = 0; part < ROW_TILES; ++part) {
-    Row rows[2];
-    find_rows(args, tile, first_row + 64 * part, tile.gemm * args.gemm_stride, rows,
-              [&](unsigned row) { return point_of(args, phase, row); });
-    visit(part, rows, tile.gemm * args.gemm_channels + tile.first_column, args.columns - tile.first_column);
-  }
+// A thread's two among the tile's 64 rows from `first_row` on.
+inline void find_part(const Arguments& args, const Tile& tile, const Phase& phase, int first_row, Row (&rows)[2]) {
+  rows[0] = rows[1] = {};
+  find_rows(args, tile, first_row, tile.gemm * args.gemm_stride, rows,
+            [&](unsigned row) { return point_of(args, phase, row); });
 }
+
+// Where the sums leave registers for them, the rows are found while the first stage is on its way.
+constexpr int SUM_REGISTERS = HALVES * ROW_TILES * BLOCK_COLUMNS / 2 + IS_PLANAR * ROW_TILES * STEPS * 4;
+constexpr bool KEEPS_ROWS = SUM_REGISTERS + 64 <= CONSUMER_REGISTERS;
 
 inline void compute_tile(const Arguments& args, const Piece& piece, int consumer, Stages& stages,
                          WarpMoments& moments) {
@@ -128,9 +132,14 @@ inline void compute_tile(const Arguments& args, const Piece& piece, int consumer
   const Phase phase(args.phases, tile);
   const int first_row = consumer * ROW_TILES * 64;
   const bool stores = !STREAM_K || piece.end_stage == args.shares.stages.divisor;
-  if (Epilogue::POINT_OPERANDS > 0 && stores)
-    for_each_part(args, tile, phase, first_row,
-                  [&](int, const auto&... where) { prefetch_operands(args.destination, where...); });
+  const int first_channel = tile.gemm * args.gemm_channels + tile.first_column,
+            columns = args.columns - tile.first_column;
+  Row rows[ROW_TILES][2];
+#pragma unroll
+  for (int part = 0; part < ROW_TILES; ++part) {
+    find_part(args, tile, phase, first_row + 64 * part, rows[part]);
+    if (Epilogue::POINT_OPERANDS > 0 && stores) prefetch_operands(args.destination, rows[part], first_channel, columns);
+  }
   Sums totals[ROW_TILES] = {};
   const int stage_count = phase.tap_count(0, args.taps[0]) * phase.tap_count(1, args.taps[1]) *
                           (piece.end_stage - piece.first_stage),
@@ -146,11 +155,14 @@ inline void compute_tile(const Arguments& args, const Piece& piece, int consumer
   }
   Stored results[ROW_TILES];
   unsigned samples[2 * ROW_TILES];
-  for_each_part(args, tile, phase, first_row, [&](int part, const Row(&rows)[2], const auto&... channels) {
-    results[part] = store_sums(args.destination, totals[part], ROW_TILES - 1 - part, rows, channels...);
-    samples[2 * part] = rows[0].sample, samples[2 * part + 1] = rows[1].sample;
-  });
-  moments.add(results, samples, tile.gemm * args.gemm_channels + tile.first_column, args.columns - tile.first_column);
+#pragma unroll
+  for (int part = 0; part < ROW_TILES; ++part) {
+    auto& own = rows[part];
+    if constexpr (!KEEPS_ROWS) find_part(args, tile, phase, first_row + 64 * part, own);
+    results[part] = store_sums(args.destination, totals[part], ROW_TILES - 1 - part, own, first_channel, columns);
+    samples[2 * part] = own[0].sample, samples[2 * part + 1] = own[1].sample;
+  }
+  moments.add(results, samples, first_channel, columns);
 }
 
 HOPPER_KERNEL hopper_gemm(const __grid_constant__ Arguments args) {

@@ -17,9 +17,14 @@ struct Tile {
   template <class Arguments>
   Tile(const Arguments& args, unsigned index)
       : gemm(index),
-        first_column(args.column_blocks.take(gemm) * BLOCK_COLUMNS),
-        first_row((args.row_blocks.take(gemm) * CLUSTER + cluster_rank()) * BLOCK_ROWS) {}
+        first_column((args.column_blocks.take(gemm) * ROW_SHARERS + cluster_rank() % ROW_SHARERS) * BLOCK_COLUMNS),
+        first_row((args.row_blocks.take(gemm) * COLUMN_SHARERS + cluster_rank() % COLUMN_SHARERS) * BLOCK_ROWS) {}
 };
+
+// Of a stage's rows, each block that shares them copies `left_bytes`. Those that this one skips:
+template <class Arguments> inline int others_rows(const Arguments& args) {
+  return cluster_rank() % ROW_SHARERS * (args.left_bytes / LINE_BYTES);
+}
 
 // Of the window of x that belongs to a point of y.
 template <class Arguments> inline void find_corner(const Arguments& args, const Point& point, int (&corner)[3]) {
@@ -123,8 +128,8 @@ template <class Arguments, class ForEach> inline void run_gemm(const Arguments& 
     stages.initialise(IS_PLANAR ? WARPGROUP : 0);
   }
   run_roles(
-      [&](bool is_elected) {
-        if (is_elected | IS_PLANAR) for_each([&](const auto& work) { copy_tile(args, work, stages); });
+      [&] {
+        if (IS_PLANAR || is_elected()) for_each([&](const auto& work) { copy_tile(args, work, stages); });
         if constexpr (IS_PLANAR) asm volatile("cp.async.wait_all;" ::: "memory");
         leave_together();
       },

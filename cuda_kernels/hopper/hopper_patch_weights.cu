@@ -141,8 +141,8 @@ HOPPER_KERNEL hopper_patch_weights(const __grid_constant__ Arguments args) {
     stages.initialise();
   }
   run_roles(
-      [&](bool is_elected) {
-        if (is_elected) for_each_tile(args.tiles, [&](unsigned index) { copy_job(args, Job(args, index), stages); });
+      [&] {
+        if (is_elected()) for_each_tile(args.tiles, [&](unsigned index) { copy_job(args, Job(args, index), stages); });
       },
       [&](int consumer) {
         if (consumer < ROW_BLOCKS % CONSUMERS)

@@ -1,6 +1,6 @@
 // The frame of a Hopper kernel. Blocks are persistent, and take tiles in turn. In each, one producer thread feeds
 // rings of stages through the copy engine, running ahead into the next tile, and consumer warpgroups multiply.
-// The blocks of a cluster take tiles with the same columns, and each fetches a share of those for all.
+// The blocks of a cluster have one operand in common, and each fetches a share of it for all.
 #pragma once
 #include "common/early_start.cuh"
 #include "hopper/hopper.cuh"
@@ -10,7 +10,7 @@ constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
 constexpr int COLUMN_BYTES = BLOCK_COLUMNS * LINE_BYTES, COPIED_COLUMN_BYTES = COPIED_COLUMNS * LINE_BYTES;
-static_assert(COLUMN_BYTES / CLUSTER % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
+static_assert(COLUMN_BYTES / COLUMN_SHARERS % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
 
 #define HOPPER_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 
@@ -23,6 +23,18 @@ inline int lane_index() { return threadIdx.x % WARP; }
 
 // Through a shuffle, which tells the compiler that the whole warp has one value.
 inline int warpgroup_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / WARPGROUP, 0); }
+
+inline int warp_in_warpgroup() { return __shfl_sync(WHOLE_WARP, threadIdx.x % WARPGROUP / WARP, 0); }
+
+// Always the same lane of a whole warp. Under this condition the compiler knows that one thread runs. Under any other
+// it wraps each copy in a loop over the lanes, and the producer is then too slow for small stages.
+inline bool is_elected_lane() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+inline bool is_elected() { return warp_in_warpgroup() == 0 && is_elected_lane(); }
 
 struct Slot {
   unsigned address;
@@ -45,12 +57,18 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class
     publish_barriers();
   }
 
-  // For the producer: the next free slot, into which the elected thread must then have `bytes` copied.
-  Slot fill(unsigned bytes = SLOT_BYTES, bool is_elected = true) {
+  // For the producer: the next free slot.
+  Slot claim() {
     empty(next_).wait(parity_ ^ 1);
     const Barrier landed = full(next_);
-    if (is_elected) landed.arrive_expecting(bytes);
     return {advance(), landed};
+  }
+
+  // The same for its elected thread, which must then have `bytes` copied there.
+  Slot fill(unsigned bytes = SLOT_BYTES) {
+    const Slot slot = claim();
+    slot.landed.arrive_expecting(bytes);
+    return slot;
   }
 
   // For a consumer: the address of the next full slot.
@@ -80,11 +98,12 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class
 
 // The right operand's rows are the GEMM's columns. The map deals them out so that the sums which a thread
 // ends up with are those of VEC_SIZE neighbouring columns, and can be stored with no exchange between threads.
-inline void copy_columns(const TensorMap& right, unsigned target, Barrier landed, int term, int first_column) {
-  constexpr int SHARE = BLOCK_COLUMNS / CLUSTER, DEALT_TOGETHER = VEC_SIZE > 2 ? 4 * VEC_SIZE : 1;
+inline void copy_columns(const TensorMap& right, unsigned target, Barrier landed, int term, int first_column,
+                         CachePolicy policy = CachePolicy()) {
+  constexpr int SHARE = BLOCK_COLUMNS / COLUMN_SHARERS, DEALT_TOGETHER = VEC_SIZE > 2 ? 4 * VEC_SIZE : 1;
   static_assert(SHARE % DEALT_TOGETHER == 0);
-  right.copy_to_cluster(target + cluster_rank() * SHARE * LINE_BYTES, landed, term,
-                        unsigned(first_column + cluster_rank() * SHARE) / DEALT_TOGETHER);
+  const int own = cluster_rank() % COLUMN_SHARERS * SHARE;
+  right.copy_dealt(target + own * LINE_BYTES, landed, term, unsigned(first_column + own) / DEALT_TOGETHER, policy);
 }
 
 // Tiles are numbered for whole clusters.
@@ -93,15 +112,16 @@ template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
   for (unsigned tile = blockIdx.x / CLUSTER; tile < tiles; tile += gridDim.x / CLUSTER) work(tile);
 }
 
-// `produce(is_elected)` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
+// `produce()` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
 template <class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
   fence_async_proxy();
-  synchronise_cluster<true>();  // the barriers are ready in every block
+  if constexpr (CLUSTER > 1) __syncthreads();
+  synchronise_cluster();  // the barriers are ready in every block
   await_previous_kernel();
   const int warpgroup = warpgroup_index();
   if (warpgroup == CONSUMERS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    produce(threadIdx.x == CONSUMERS * WARPGROUP);
+    produce();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(warpgroup);
@@ -110,5 +130,5 @@ template <class Produce, class Consume> inline void run_roles(Produce produce, C
 
 // No block may leave while another can still signal its barriers.
 inline void leave_together() {
-  if constexpr (CLUSTER > 1) synchronise_cluster<false>();
+  if constexpr (CLUSTER > 1) synchronise_cluster();
 }

@@ -22,26 +22,32 @@ inline unsigned planar_offset(unsigned term, unsigned row) {
 class PlanarCopier {
  public:
   // Rows past the last repeat it.
-  PlanarCopier(const Planes& planes, const Tile& tile, unsigned rows) : planes_(planes) {
+  PlanarCopier(const Planes& planes, const Tile& tile, unsigned rows, int first_channel)
+      : step_(TERM_STEP * planes.channel_stride), channels_left_(planes.channels - first_channel - first_term()) {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       unsigned sample = min(tile.first_row + 64 * part + first_row(), rows - POINTS);
       const int point = planes.points.take(sample);
-      sources_[part] = planes.x + sample * planes.sample_stride + point;
+      sources_[part] =
+          planes.x + sample * planes.sample_stride + (first_channel + first_term()) * planes.channel_stride + point;
     }
   }
 
-  // Terms past x's channels arrive as zeros.
-  void copy(const Slot& slot, int first_channel) const {
-#pragma unroll 4
-    for (int turn = 0; turn < STAGE_TERMS / TERM_STEP; ++turn) {
-      const int term = turn * TERM_STEP + threadIdx.x % WARPGROUP / ACROSS_PART, channel = first_channel + term;
-      const int64 offset = min(channel, planes_.channels - 1) * planes_.channel_stride;
+  // Terms past x's channels arrive as zeros. A lone warp issues slowly, so each copy takes only an addition.
+  void copy_next(const Slot& slot) {
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part)
-        copy_async<BYTES>(slot.address + planar_offset(term, first_row()) + 64 * part * sizeof(Operand),
-                          sources_[part] + offset, channel < planes_.channels);
+    for (int term = 0; term < STAGE_TERMS; term += TERM_STEP) {
+      // The swizzle repeats every 8 terms.
+      const unsigned target =
+          slot.address + planar_offset(first_term() + term % 8, first_row()) + planar_offset(term / 8 * 8, 0);
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part) {
+        copy_async<BYTES>(target + 64 * part * sizeof(Operand), sources_[part], term < channels_left_);
+        sources_[part] += step_;
+        asm volatile("" : "+l"(sources_[part]));  // else the compiler finds each address anew
+      }
     }
+    channels_left_ -= STAGE_TERMS;
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(slot.landed.address) : "memory");
   }
 
@@ -50,9 +56,11 @@ class PlanarCopier {
   static constexpr int PARTS = BLOCK_ROWS / 64, ACROSS_PART = 64 / POINTS, TERM_STEP = WARPGROUP / ACROSS_PART;
 
   static int first_row() { return threadIdx.x % ACROSS_PART * POINTS; }
+  static int first_term() { return threadIdx.x % WARPGROUP / ACROSS_PART; }
 
-  const Planes& planes_;
   const Operand* sources_[PARTS];
+  const int64 step_;
+  int channels_left_;
 };
 
 // wgmma's left operand for one step, of the warp's 16 rows from `row` on.

@@ -292,10 +292,10 @@ HOPPER_KERNEL hopper_resident(const __grid_constant__ Arguments args) {
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) patches_of(consumer).initialise();
   }
   run_roles(
-      [&](bool is_elected) {
-        const int consumer = threadIdx.x % WARPGROUP / WARP;  // each has a warp of the producer
-        if (is_elected) copy_filters(args);
-        if (consumer >= CONSUMERS | lane_index() > 0) return;
+      [&] {
+        const int consumer = warp_in_warpgroup();  // each has a warp of the producer
+        if (consumer >= CONSUMERS || !is_elected_lane()) return;
+        if (consumer == 0) copy_filters(args);
         Patches patches = patches_of(consumer);
         for_each_strip(args, consumer, [&](const Strip& strip) { copy_strip(args, strip, patches); });
       },

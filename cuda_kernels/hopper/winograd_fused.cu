@@ -287,11 +287,11 @@ inline void raise_overflow_flag() {
 
 // V overflows where x is above half its type's range, and halving x first would cost its smallest values a bit.
 // So a cluster that met a sum which is not finite goes round again with x halved, and rewrites those rows alone.
-template <class Round> inline void run_rounds(Round round) {
-#pragma unroll 1
+template <int UNROLLED, class Round> inline void run_rounds(Round round) {
+#pragma unroll UNROLLED
   for (int halved = 0; halved < 2; ++halved) {
     round(halved);
-    synchronise_cluster<false>();
+    synchronise_cluster();
     if (!*reinterpret_cast<volatile int*>(shared_memory + OVERFLOW_FLAG)) break;
   }
 }
@@ -372,18 +372,19 @@ HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {
     rings.patches.initialise();
     rings.filters.initialise();
     *reinterpret_cast<int*>(shared_memory + OVERFLOW_FLAG) = 0;
+    if constexpr (CLUSTER > 1) asm volatile("fence.acq_rel.cluster;" ::: "memory");  // the other block may raise it
   }
   if (threadIdx.x < SWIZZLE_PERIOD / 4) reinterpret_cast<int*>(shared_memory + ZEROS)[threadIdx.x] = 0;
   run_roles(
-      [&](bool is_elected) {
-        run_rounds([&](bool) {
-          if (is_elected)
+      [&] {
+        run_rounds<2>([&](bool) {  // unrolled, or the compiler loses sight of the elected lane
+          if (is_elected())
             for_each_tile(args.tiles, [&](unsigned index) { copy_block(args, Block(args, index), rings); });
         });
       },
       [&](int consumer) {
         WarpMoments moments(args.destination);
-        run_rounds([&](bool halved) {
+        run_rounds<1>([&](bool halved) {
           for_each_tile(args.tiles,
                         [&](unsigned index) { compute_block(args, index, consumer, halved, rings, moments); });
         });

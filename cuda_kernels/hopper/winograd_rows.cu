@@ -17,7 +17,7 @@ struct Arguments {
   int skipped_rows;  // of V, after each `width` of the GEMM's: its padding, where no consumer's rows would span that
   unsigned rows, tiles;
 };
-static_assert(ROW_TILES == 1 && CLUSTER == 1);
+static_assert(ROW_TILES == 1 && COLUMN_SHARERS == 1);
 
 // The positions are at 0 if their number is even, at pairs of points, and at ∞. The pairs are summed first.
 constexpr int PAIRS = (POSITIONS - 1) / 2, LAST = OUTPUTS - 1;
@@ -34,19 +34,20 @@ inline int row_in_v(const Arguments& args, unsigned row) {
 
 inline void copy_tile(const Arguments& args, Tile tile, Stages& stages) {
   const int low_term = args.depth_taps * STAGE_TAPS * args.terms;
-  const int first_row = row_in_v(args, tile.first_row) + args.first_depth_shift;
+  const int skipped = others_rows(args);
+  const int first_row = row_in_v(args, tile.first_row) + args.first_depth_shift + skipped;
 #pragma unroll 1
   for (int order = 0; order < POSITIONS; ++order)
 #pragma unroll 1
     for (int d = 0; d < args.depth_taps; ++d)
 #pragma unroll 1
       for (int term = 0; term < args.terms; term += STAGE_TERMS) {
-        const Slot slot = stages.fill(HALVES * (args.left_bytes + STAGE_TAPS * COPIED_COLUMN_BYTES));
+        const Slot slot = stages.fill(HALVES * (ROW_SHARERS * args.left_bytes + STAGE_TAPS * COPIED_COLUMN_BYTES));
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
           const unsigned target = slot.address + half * HALF_BYTES;
-          args.left.copy(target, slot.landed, half * args.terms + term, first_row + d * args.depth_shift,
-                         position_at(order) * args.segments + tile.gemm);
+          args.left.copy(target + skipped * LINE_BYTES, slot.landed, half * args.terms + term,
+                         first_row + d * args.depth_shift, position_at(order) * args.segments + tile.gemm);
 #pragma unroll
           for (int w = 0; w < STAGE_TAPS; ++w) {
             const int tap = (STAGE_TAPS - w) * args.depth_taps - 1 - d;  // U's taps count from the filter's end

@@ -111,7 +111,7 @@ class PackedTaps(Solver):
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        kernels = "mma", "wgmma", "halo", "resident", "patches"
+        kernels = "mma", "wgmma", "halo", "wgmma_streamk", "halo_streamk", "resident", "patches"
         return (
             "tf32_mma",
             "split_mma",

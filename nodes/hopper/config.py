@@ -58,7 +58,12 @@ class StageForm(NamedTuple):
 class Tile:
     block_columns: int
     line_bytes: int
-    cluster: int  # blocks that share each fetch of the columns
+    cluster: int  # blocks that share each fetch of one operand
+
+    @property
+    def sharers(self) -> tuple[int, int]:
+        """Of the rows, and of the columns."""
+        return 1, self.cluster
 
     @property
     def consumers(self) -> int:
@@ -79,7 +84,7 @@ class Tile:
         return (
             stages >= _FEWEST_STAGES
             and sums <= _MOST_SUMS_PER_THREAD[self.consumers] * self.consumers * WARPGROUP
-            and self.block_columns % (32 * self.cluster) == 0
+            and self.block_columns % (32 * self.sharers[1]) == 0
         )
 
 
@@ -99,8 +104,24 @@ class GemmTile(Tile):
         lines = self.block_rows + form.halo_rows + form.taps * self.block_columns
         return self._stages(form.halves * lines * self.line_bytes, exchange_bytes)
 
+    def copied_rows(self, halo: int) -> int:
+        """By one block. Those that share the rows copy whole swizzles."""
+        sharers = self.sharers[0]
+        return round_up(self.block_rows + halo, RUN_POINTS * sharers if sharers > 1 else 1) // sharers
+
     def is_valid(self, form: StageForm) -> bool:
         return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)
+
+
+@dataclass(frozen=True)
+class RowSharingTile(GemmTile):
+    """L2 has two halves, and each keeps what its own blocks read. So this also saves room there."""
+
+    row_sharers: int
+
+    @property
+    def sharers(self) -> tuple[int, int]:
+        return self.row_sharers, self.cluster // self.row_sharers
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,10 @@ class SplitTile(GemmTile):
 @dataclass(frozen=True)
 class RowsTile(GemmTile):
     """For cuda_kernels/hopper/winograd_rows.cu. All but two of its sets of sums are in fp16, unless split."""
+
+    @property
+    def sharers(self) -> tuple[int, int]:
+        return self.cluster, 1
 
     def is_crowded(self, halves: int, outputs: int) -> bool:
         """Whether the sums leave too few registers for an epilogue to load several things at once."""

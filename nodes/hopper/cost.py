@@ -40,7 +40,7 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
     columns = _columns_with_rows(tile.block_columns, costs) if shape.halo else tile.block_columns
     products = _stage_products(shape, tile, columns)
     rows = (tile.block_rows + shape.halo) / shape.stage_taps
-    lines = shape.halves * (rows + tile.block_columns / tile.cluster)
+    lines = shape.halves * (rows / tile.sharers[0] + tile.block_columns / tile.sharers[1])
     copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
     if shape.copied_points:
         values = tile.block_rows * tile.line_bytes / shape.term_bytes
@@ -67,7 +67,9 @@ def rows_seconds(
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_rows
     results, transform = grid.transform.outputs * tile.block_rows * tile.block_columns, grid.transform
     products = _stage_products(shape, tile, _columns_with_rows(tile.block_columns, costs))
-    lines = shape.halves * ((tile.block_rows + shape.halo) / shape.stage_taps + tile.block_columns)
+    lines = shape.halves * (
+        (tile.block_rows + shape.halo) / shape.stage_taps / tile.cluster + tile.block_columns
+    )
     stage = max(
         products * kernel.product + kernel.stage_cycles, lines * _line_cycles(shape.tap_bytes, tile, costs)
     )

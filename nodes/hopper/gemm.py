@@ -160,10 +160,16 @@ class StackShape(NamedTuple):
     def tap_bytes(self) -> int:
         return self.tap_terms * self.term_bytes
 
+    def cuts(self, tile: GemmTile) -> tuple[int, int]:
+        """The tiles of whole clusters, along a GEMM's rows and along its columns."""
+        side_by_side, stacked = tile.sharers
+        return (
+            ceil_div(self.rows, tile.block_rows * stacked),
+            ceil_div(self.columns, tile.block_columns * side_by_side),
+        )
+
     def tiles(self, tile: GemmTile) -> int:
-        """Of whole clusters."""
-        row_blocks = ceil_div(self.rows, tile.block_rows * tile.cluster)
-        return self.gemms * self.phases * row_blocks * ceil_div(self.columns, tile.block_columns)
+        return self.gemms * self.phases * math.prod(self.cuts(tile))
 
     def tap_stages(self, tile: GemmTile) -> int:
         return ceil_div(self.tap_bytes, tile.line_bytes)
@@ -197,7 +203,7 @@ class GemmStack:
     def launch(self, tile: GemmTile, processors: int) -> KernelLaunch:
         shape, gather = self.shape, self.gather
         pitch = shape.halves * shape.tap_terms
-        shares, copied_rows = shape.shares(tile, processors), tile.block_rows + gather.halo
+        shares, copied_rows = shape.shares(tile, processors), tile.copied_rows(gather.halo)
         right = columns_map(
             self.right, shape.gemms * shape.columns, shape.taps * pitch, tile, self.destination
         )
@@ -210,7 +216,7 @@ class GemmStack:
         tap_pitch, low_term = (
             (shape.tap_terms, shape.taps * shape.tap_terms) if self.gemm_stride else (pitch, shape.tap_terms)
         )
-        column_blocks = ceil_div(shape.columns, tile.block_columns)
+        row_blocks, column_blocks = shape.cuts(tile)
         space = self.destination.writer.result.spec.shape[2:]
         *outer, width = self.phases.points if self.phases else space
         arguments = _Arguments(
@@ -222,7 +228,7 @@ class GemmStack:
             right_steps=(shape.columns, 0, low_term),
             points=dividers((*outer, width + gather.halo)),
             column_blocks=Divider.of(shape.phases * column_blocks),
-            row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows * tile.cluster)),
+            row_blocks=Divider.of(row_blocks),
             taps=three_axes(gather.taps, 1),
             **gather.fields,
             tap_pitch=tap_pitch,
@@ -244,5 +250,12 @@ class GemmStack:
             "COPIED_POINTS": shape.copied_points,
         }
         return hopper_launch(
-            "hopper_gemm", constants, arguments, maps, self.destination, tile, shares.blocks, **pointers
+            "hopper_gemm",
+            constants,
+            arguments,
+            maps,
+            self.destination,
+            tile,
+            shares.blocks,
+            **pointers,
         )

@@ -157,7 +157,7 @@ def columns_map(
 
     So those lines get columns vec_size·q + 2j and the next, and its sums are of `vec_size` neighbours.
     """
-    share, vec_size = copied_columns(destination, tile) // tile.cluster, destination.vec_size
+    share, vec_size = copied_columns(destination, tile) // tile.sharers[1], destination.vec_size
     terms = tile.line_bytes // buffer.spec.dtype.itemsize
     if vec_size <= 2:
         return TensorMap(buffer, (rows, 1, 1, 1, row_length), (row_length,) * 4, (share, 1, 1, 1, terms))
@@ -190,6 +190,7 @@ def hopper_launch(
         "LINE_BYTES": tile.line_bytes,
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
+        "ROW_SHARERS": tile.sharers[0],
         "SHARED_BYTES": SHARED_BYTES - destination.exchange_bytes(tile),
     }
     wgmma = declare_wgmma(

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 
 from graphconv.core.devices import Device
-from graphconv.core.sizes import ceil_div
 from graphconv.nodes.base import Memory, Span
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import RowsTile
@@ -83,7 +82,7 @@ class RowsWinograd(HopperConvolution):
         grid, shape, tile, destination = self.grid, self.shape, self.tile, self.destination
         (depth, height, width), v, u = grid.tiling.upright_axes, self.left.packed, self.right.packed
         segment_rows, row_length = v.spec.shape[2] // grid.segments, v.spec.shape[3]
-        copied_rows = tile.block_rows + shape.halo
+        copied_rows, (row_blocks, column_blocks) = tile.copied_rows(shape.halo), shape.cuts(tile)
         maps = {
             "left": TensorMap(
                 v,
@@ -95,8 +94,8 @@ class RowsWinograd(HopperConvolution):
         }
         arguments = _Arguments(
             destination=destination.arguments,
-            column_blocks=Divider.of(ceil_div(shape.columns, tile.block_columns)),
-            row_blocks=Divider.of(ceil_div(shape.rows, tile.block_rows)),
+            column_blocks=Divider.of(column_blocks),
+            row_blocks=Divider.of(row_blocks),
             width=Divider.of(grid.summed_width),
             tile_rows=Divider.of(grid.tile_rows),
             planes=Divider.of(depth.output_size),

@@ -25,7 +25,7 @@ CASES = [
     (["winograd_1x4_fp16_m16", "winograd_1x4_fp16_m32_folded_dy"], "bfloat16", 64, 1, 1),
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm_bf16_mma", "bfloat16", 136, 1, 1),
-    ("implicit_gemm", "bfloat16", 320, 1, 1),
+    ("implicit_gemm_bf16_wgmma", "bfloat16", 320, 1, 1),
     (["winograd_fused", "direct"], "float16", 104, 1, 1),
     (["winograd_rows", "implicit_gemm_fp16_patches"], "float16", 104, 1, 1),
     (["implicit_gemm_fp16_resident", "implicit_gemm_fp16_patches"], "float16", 40, 1, 1),
@@ -37,7 +37,15 @@ CASES = [
 
 FUSED = ["diffusion block", "upsampling", "peaks", "small image, in clusters"]
 
-TURNED_IN_PLACE = [("float16", "fp16"), ("float32", "tf32")]
+# The algorithm, type, and shapes of a channels-first x and of w.
+FORWARD_ONLY = [
+    ("implicit_gemm_fp16_resident", "float16", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3)),
+    ("implicit_gemm_tf32_resident", "float32", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3)),
+    ("implicit_gemm_fp16_planar_streamk", "float16", (3, 1050, 6, 10), (72, 1050, 1, 1)),
+    ("implicit_gemm_tf32_planar", "float32", (3, 40, 7, 7), (72, 40, 1, 1)),
+    ("winograd_rows_fp16_7", "bfloat16", (2, 40, 9, 11), (40, 40, 3, 3)),
+    ("winograd_rows_fp16_3", "bfloat16", (2, 40, 50), (40, 40, 7)),
+]
 
 HAS_SKCUDA = importlib.util.find_spec("skcuda") is not None
 
@@ -64,10 +72,9 @@ def plans(device):
     thin = conv_graph(normal((2, 3, 19, 21)).astype("float16"), normal((16, 3, 3, 3)).astype("float16"))
     for kernel in ("resident", "mma"):
         yield gcv.plan(thin, device=device, algorithm=f"packed_taps_fp16_{kernel}")
-    for dtype, form in TURNED_IN_PLACE:
-        x, w = normal((2, 40, 3, 9, 24), dtype, channels_last=False), normal((20, 40, 3, 3, 3), dtype)
-        options = {"algorithm": f"implicit_gemm_{form}_resident", "tolerance": 1e-3}
-        yield gcv.plan(conv_graph(x, w, padding=1), device=device, **options)
+    for algorithm, dtype, x, w in FORWARD_ONLY:
+        graph = conv_graph(normal(x, dtype, channels_last=False), normal(w, dtype), padding=w[-1] // 2)
+        yield gcv.plan(graph, device=device, algorithm=algorithm, tolerance=4e-3)
     for name in FUSED:
         yield plan_of(name, "float16", device)
 
@@ -88,7 +95,7 @@ def test_the_sanitizer_is_clean(tool):
     command = ["compute-sanitizer", *options, sys.executable, "-m", __name__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
-    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 4 + len(TURNED_IN_PLACE) + len(FUSED)} plans" in result.stdout
+    assert f"ran {2 * len(CASES) + HAS_SKCUDA + 4 + len(FORWARD_ONLY) + len(FUSED)} plans" in result.stdout
     assert "0 errors" in result.stdout
 
 

@@ -51,7 +51,7 @@ TABLE = {
 # On Hopper, fused Winograd and Winograd down the rows apply to these problems' y and dx too.
 HOPPERS = ("h100", "h200")
 FUSED = {"3x3", "float16", "bfloat16", "wide border", "grouped", "1-D", "3-D"}
-ROWS = {"3x3", "float16", "bfloat16", "dilated", "wide border", "3-D"}
+ROWS = {"3x3", "float16", "bfloat16", "dilated", "wide border", "5x5", "1-D", "3-D"}
 
 
 def graph_of(name, direction):
@@ -81,7 +81,7 @@ def test_which_solvers_apply(name):
     more = "F" * (name in FUSED) + "R" * (name in ROWS)
     expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", f"W{more}", 2))
     if name == "16-bit stem":
-        expected |= dict.fromkeys(HOPPERS, "WIDP WID WIDP")
+        expected |= dict.fromkeys(HOPPERS, "WRIDP WRID WIDP")
     found = {device: " ".join(applying(direction, device) for direction in Direction) for device in expected}
     assert found == expected
 

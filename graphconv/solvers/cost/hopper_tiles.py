@@ -19,6 +19,7 @@ from graphconv.nodes.hopper.config import (
     FusedTile,
     GemmTile,
     ResidentTile,
+    RowSharingTile,
     RowsTile,
     SplitTile,
     StageForm,
@@ -108,14 +109,20 @@ def _block_columns(columns: int) -> list[int]:
     ]
 
 
+def _fills_clusters(columns: int, tile: Tile) -> bool:
+    """Where a cluster's blocks lie side by side."""
+    return ceil_div(columns, tile.block_columns) % tile.cluster == 0
+
+
 @functools.lru_cache(maxsize=4096)
 def gemm_tiles(
     shape: StackShape, result_bytes: float, device: Device, *, ends_in_zeros: bool
 ) -> list[GemmTile]:
     # Stages with many taps may fit only with the shortest lines.
     lines = tuple(line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros, most=3 if shape.halo else 2))
+    may_share_rows = shape.phases == 1 and not shape.copied_points
     return sorted(
-        _valid_gemm_tiles(shape.columns, lines, shape.form, device),
+        _valid_gemm_tiles(shape.columns, lines, shape.form, may_share_rows, device),
         key=lambda tile: cost.gemm_seconds(shape, tile, result_bytes, device),
     )
 
@@ -127,7 +134,7 @@ def stream_k_tiles(
     """With each number of splits that shares out the last wave in another way."""
     by_shares: dict[tuple[GemmTile, int], GemmTile] = {}
     for whole in gemm_tiles(shape, result_bytes, device, ends_in_zeros=ends_in_zeros):
-        for splits in _STREAM_K_SPLITS:
+        for splits in () if isinstance(whole, RowSharingTile) else _STREAM_K_SPLITS:
             tile = SplitTile(**vars(whole), splits=splits)
             if (share := shape.shares(tile, device.processors).share) < shape.tap_stages(tile):
                 by_shares.setdefault((whole, share), tile)
@@ -136,26 +143,29 @@ def stream_k_tiles(
 
 @functools.lru_cache(maxsize=256)
 def _valid_gemm_tiles(
-    columns: int, lines: tuple[int, ...], form: StageForm, device: Device
+    columns: int, lines: tuple[int, ...], form: StageForm, may_share_rows: bool, device: Device
 ) -> list[GemmTile]:
     """The same for the hundred or so staged variants of a layer."""
     sizes = itertools.product(_block_columns(columns), lines, _clusters(device), BLOCK_ROWS)
-    return [tile for tile in itertools.starmap(GemmTile, sizes) if tile.is_valid(form)]
+    tiles = list(itertools.starmap(GemmTile, sizes))
+    tiles += [
+        RowSharingTile(**vars(tile), row_sharers=tile.cluster)
+        for tile in tiles
+        if may_share_rows and tile.cluster > 1 and _fills_clusters(columns, tile)
+    ]
+    return [tile for tile in tiles if tile.is_valid(form)]
 
 
 @functools.lru_cache(maxsize=256)
 def rows_tiles(grid: RowGrid, halves: int, device: Device) -> list[RowsTile]:
-    """Ranked for an epilogue of middling weight. Pairs of blocks gain nothing, as copies do not bound it."""
+    """Ranked for an epilogue of middling weight."""
     shape, y = grid.shape(halves), grid.problem.y
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
-    sizes = itertools.product(_block_columns(shape.columns), lines, [1], BLOCK_ROWS)
+    sizes = itertools.product(_block_columns(shape.columns), lines, _clusters(device), BLOCK_ROWS)
     stored = cost.plain_bytes(y, grid.runs, device) + device.gpu_costs.hopper.moments_bytes
+    tiles = (tile for tile in itertools.starmap(RowsTile, sizes) if _fills_clusters(shape.columns, tile))
     return sorted(
-        (
-            tile
-            for tile in itertools.starmap(RowsTile, sizes)
-            if tile.holds(shape.form, grid.transform.outputs)
-        ),
+        (tile for tile in tiles if tile.holds(shape.form, grid.transform.outputs)),
         key=lambda tile: cost.rows_seconds(grid, shape, tile, stored, device),
     )
 

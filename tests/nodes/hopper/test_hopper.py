@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import graphconv as gcv
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, SplitTile, not_hopper
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowSharingTile, SplitTile, not_hopper
 from graphconv.numerics.tolerance import SAFETY_FACTOR
 from graphconv.runtime.discovery import find_gpu
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
@@ -241,6 +241,10 @@ TILES = [
     ("tf32", WGMMA, GemmTile(96, 32, 1, 128)),
     ("fp32", WGMMA, GemmTile(192, 64, 2, 128)),
     ("fp32", WGMMA, GemmTile(64, 128, 2, 256)),
+    ("bf16", WGMMA, RowSharingTile(160, 128, 2, 192, 2)),
+    ("fp16", "implicit_gemm_fp16_halo", RowSharingTile(160, 32, 2, 128, 2)),
+    ("fp32", WGMMA, RowSharingTile(96, 32, 2, 256, 2)),
+    ("fp16", "winograd_fused", FusedTile(96, 128, 2, 7)),
     ("bf16", "winograd_fused", FusedTile(128, 128, 2, 8)),
     ("fp16", "winograd_fused", FusedTile(160, 64, 1, 8)),
     ("tf32", "winograd_fused", FusedTile(96, 128, 1, 8)),

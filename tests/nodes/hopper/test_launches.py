@@ -77,7 +77,10 @@ def check_launch(launch, device):
         check_map(tensor_map)
     if not launch.kernel.name.endswith("_weights"):  # a barrier that expects other bytes never completes
         box = next(each for name, each in launch.tensor_maps.items() if name in ("u", "w", "right")).box
-        assert math.prod(box[:-1]) * constants["CLUSTER"] == constants["COPIED_COLUMNS"]
+        assert (
+            math.prod(box[:-1]) * constants["CLUSTER"] // constants["ROW_SHARERS"]
+            == constants["COPIED_COLUMNS"]
+        )
     if (vec_size := constants["VEC_SIZE"]) > 1 and "EXCHANGES_RESULTS = false" in launch.kernel.constants:
         assert all(buffer.offset % POINTER_ALIGNMENT == 0 for buffer in launch.pointers.values())
         strides = launch.arguments.destination.strides

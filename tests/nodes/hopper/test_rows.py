@@ -83,6 +83,7 @@ def test_other_classes(gpu, accuracy, name):
         RowsTile(128, 64, 1, 128),
         RowsTile(96, 32, 1, 128),
         RowsTile(64, 128, 1, 192),
+        RowsTile(96, 64, 2, 128),
     ],
     ids=str,
 )

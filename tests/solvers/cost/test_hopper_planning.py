@@ -66,14 +66,20 @@ def test_a_patch_holds_every_input_of_its_block(x, taps, padding, width):
     ]
     assert len(tops) == grid.segments * grid.segment_rows
     for segment in np.reshape(tops, (grid.segments, -1)):
-        for first in range(0, grid.segment_rows, grid.height):
-            within = segment[first : first + grid.height] - segment[first]
+        tiles = segment.repeat(grid.width)
+        for first in range(0, len(tiles), grid.block_tiles):
+            within = tiles[first : first + grid.block_tiles] - tiles[first]
             assert within.min() >= 0
             assert within.max() + 4 <= grid.patch_height <= LONGEST_BOX
     assert grid.width * grid.width_blocks >= columns
     assert grid.patch_width >= width + taps[2] - 1
     assert grid.patch_lines <= FusedTile.PATCH_LINES
-    assert grid.width * grid.height <= FusedTile.TILES
+    assert grid.block_tiles <= FusedTile.TILES
+
+
+def test_blocks_are_full_where_rows_do_not_divide_them():
+    grid = FusedGrid.of(problem_of((64, 32, 19, 19), (32, 32, 3, 3), padding=1), 19)
+    assert grid.blocks == 64 * 10 * 19 // FusedTile.TILES
 
 
 @pytest.mark.parametrize("vec_size", [2, 4, 8])
