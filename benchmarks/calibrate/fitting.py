@@ -1,7 +1,7 @@
-"""Robust least squares on the logarithm of each node's time."""
+"""Robust least squares on the logarithm of each node's time, and of each candidate's beside its rivals'."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,9 @@ _USUAL_ERROR = 0.1
 _PULL = 0.015
 _MOST_FACTOR = 20.0
 _LONG_SECONDS = 1e-4
+# How much the candidates' order counts beside the nodes' times, and how steeply a candidate's part in it
+# falls with its time over the fastest one's.
+_ORDER_WEIGHT, _RIVALRY = 2.0, 2.0
 _SHARES = ("idleness", "dot_efficiency", "fp32_speed")  # which cannot pass 1
 _MOST_EVALUATIONS = 25
 _HELD_OUT_EVERY = 4
@@ -47,12 +50,14 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
 
     weights = np.array([each if device.is_gpu else 1.0 for sample in samples for each in _weights(sample)])
     weights /= np.linalg.norm(weights)
+    owners = np.repeat(np.arange(len(samples)), [len(sample.node_seconds) for sample in samples])
+    measured = np.concatenate([sample.node_seconds for sample in samples])
+    order_errors = _order_errors(contests)
 
     def residuals(log_factors: Vector) -> Vector:
-        # SciPy's own robust losses would also weaken the pull towards the current values.
         errors = log_errors(samples, device_at(log_factors))
-        softened = weights * errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR)))
-        return np.concatenate([softened, _PULL * log_factors])
+        order = order_errors(np.bincount(owners, measured * np.exp(errors)))
+        return np.concatenate([weights * _softened(errors), _ORDER_WEIGHT * order, _PULL * log_factors])
 
     # A bound at the start itself would leave the solver no room for its first step.
     highest = [
@@ -63,6 +68,27 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
         residuals, np.zeros(len(start)), bounds=bounds, ftol=1e-3, max_nfev=_MOST_EVALUATIONS
     )
     return device_at(solution.x)
+
+
+def _order_errors(contests: Sequence[Contest]) -> Callable[[Vector], Vector]:
+    """From predicted times. An error that a problem's fast candidates share changes no choice."""
+    problems = np.repeat(np.arange(len(contests)), list(map(len, contests)))
+    measured = np.array([sample.seconds for contest in contests for sample in contest])
+    fastest = np.array([min(sample.seconds for sample in contest) for contest in contests])
+    weights = (fastest[problems] / measured) ** _RIVALRY
+    weights /= np.linalg.norm(weights)
+
+    def of(predicted: Vector) -> Vector:
+        errors = np.log(predicted / measured)
+        shared = np.bincount(problems, errors * weights**2) / np.bincount(problems, weights**2)
+        return weights * _softened(errors - shared[problems])
+
+    return of
+
+
+def _softened(errors: Vector) -> Vector:
+    """SciPy's own robust losses would also weaken the pull towards the current values."""
+    return errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR)))
 
 
 def _weights(sample: Sample) -> Vector:

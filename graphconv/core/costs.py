@@ -41,6 +41,7 @@ class ImplicitGemmCosts(NamedTuple):
     scattered_copy_channels: float
     stages_around_the_loop: float
     stage_seconds: float
+    weights_stage_factor: float
     start_seconds: float
 
 
@@ -92,16 +93,23 @@ class HopperCosts(NamedTuple):
     moments_bytes: float
     operand_bytes: float
     row_join_cycles: float
+    row_pair_cycles: float
     crowded_store_share: float
-    halo_row_columns: float
+    row_columns: float
     shortest_halo_cycles: float
     copy_cycles_per_byte: float
     shortest_line_bytes: float
     ragged_bytes: float
     misaligned_bytes: float
     promotion_cycles_per_sum: float
-    planar_value_cycles: float
-    planar_copy_cycles: float
+    row_line_factor: float
+    gathered_line_factor: float
+    deep_line_factor: float
+    unshared_line_factor: float
+    multicast_line_factor: float
+    weights_axis_factor: float
+    planar_line_factor: float
+    planar_copy_lines: float
     handover_cycles: float
     handover_cycles_per_sum: float
     fused_load_cycles: float
@@ -128,6 +136,9 @@ class ResidentCosts(NamedTuple):
     plane_cycles: float
     stage_cycles: float
     turning_cycles: float
+    turning_stage_cycles: float
+    turning_start_cycles: float
+    turned_row_lines: float
     reread_share: float
     filter_byte_cycles: float
     start_cycles: float
@@ -144,6 +155,7 @@ class GpuCosts(NamedTuple):
     grouped: WordsCosts
     hopper: HopperCosts
     hopper_gemm: HopperKernelCosts
+    hopper_weights: HopperKernelCosts
     hopper_fused: HopperKernelCosts
     hopper_rows: HopperKernelCosts
     hopper_patch_gradient: HopperKernelCosts

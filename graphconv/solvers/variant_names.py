@@ -25,7 +25,7 @@ _FAMILIES = (
     (["implicit_gemm"], ["fp16", "bf16", "split", "int8"], ["mma"]),
     (_WITH_SUBPIXEL, ["fp16", "bf16", "split", "tf32"], ["wgmma"], ["", "streamk"]),
     (_WITH_SUBPIXEL, ["fp16", "bf16"], ["halo"], ["", "streamk"]),
-    (_WITH_SUBPIXEL, ["fp16", "bf16", "tf32"], ["planar"], ["", "streamk"]),
+    (["implicit_gemm"], ["fp16", "bf16", "tf32"], ["planar"], ["", "streamk"]),
     (["implicit_gemm"], ["fp16", "bf16", "split", "tf32"], ["resident"]),
     (["implicit_gemm"], ["fp16", "bf16"], ["patches"]),
     (["implicit_gemm"], ["im2col", "col2im"], ["", "short"]),
@@ -38,6 +38,11 @@ _FAMILIES = (
 _MAY_BE_TURNED = re.compile(
     r"winograd_fused_.*16|winograd_rows_.*_\d|.*implicit_gemm_.*(mma|halo|planar|streamk|resident)"
 )
+
+
+def plain_twin(name: str) -> str:
+    """The variant that rounds as this one does, and is offered whatever the tensors' sizes."""
+    return name.removesuffix(f"_{turned.SUFFIX}").removesuffix("_streamk").replace("_planar", "_wgmma")
 
 
 def known_patterns() -> frozenset[str]:

@@ -39,9 +39,8 @@ def implicit_gemm_seconds(
     # Blocks that share a multiprocessor hide each other's waits.
     resident = config.resident_blocks(device, terms_apart=shape.terms_apart)
     full_waves, rest = divmod(ceil_div(shape.blocks(config), device.processors), resident)
-    full, last = (
-        overlapped(stage * math.hypot(blocks, 1), costs.stage_seconds) for blocks in (resident, rest)
-    )
+    least = costs.stage_seconds * (costs.weights_stage_factor if shape.terms_apart else 1)
+    full, last = (overlapped(stage * math.hypot(blocks, 1), least) for blocks in (resident, rest))
     return costs.start_seconds + stages * (full_waves * full + (rest > 0) * last)
 
 

@@ -32,6 +32,7 @@ _MOST_FUSED_COLUMNS = 160
 # One is being multiplied, one is not yet released, and one at least must be on its way.
 _FEWEST_STAGES = 3
 _MOST_STAGES = 12
+_SWIZZLE_LINES = 8
 # So many of the shortest lines make one period of the swizzle.
 HALO_MULTIPLE = 32
 
@@ -107,7 +108,7 @@ class GemmTile(Tile):
     def copied_rows(self, halo: int) -> int:
         """By one block. Those that share the rows copy whole swizzles."""
         sharers = self.sharers[0]
-        return round_up(self.block_rows + halo, RUN_POINTS * sharers if sharers > 1 else 1) // sharers
+        return round_up(self.block_rows + halo, _SWIZZLE_LINES * sharers if sharers > 1 else 1) // sharers
 
     def is_valid(self, form: StageForm) -> bool:
         return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)
@@ -115,9 +116,9 @@ class GemmTile(Tile):
 
 @dataclass(frozen=True)
 class RowSharingTile(GemmTile):
-    """L2 has two halves, and each keeps what its own blocks read. So this also saves room there."""
+    """Each row is fetched once for both blocks, and kept in only one of L2's two halves."""
 
-    row_sharers: int
+    row_sharers: int  # the whole cluster; this tells its settings from those of the other kind
 
     @property
     def sharers(self) -> tuple[int, int]:
@@ -125,10 +126,17 @@ class RowSharingTile(GemmTile):
 
 
 @dataclass(frozen=True)
-class SplitTile(GemmTile):
-    """For cuda_kernels/hopper/hopper_gemm_weights.cu, and for hopper_gemm.cu with stream-K."""
+class StreamKTile(GemmTile):
+    """See cuda_kernels/hopper/hopper_stream_k.cuh."""
 
-    splits: int  # the most blocks that share one sum
+    splits: int  # a block sums at least this part of a tile
+
+
+@dataclass(frozen=True)
+class WeightsTile(GemmTile):
+    """For cuda_kernels/hopper/hopper_gemm_weights.cu."""
+
+    splits: int  # blocks that share one sum, each writing a partial result
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, SplitTile, Tile
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, StreamKTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
 from graphconv.nodes.hopper.sectors import SECTOR_BYTES, Runs, is_planar
 from graphconv.nodes.launch.cuda_printer import instruction_count
@@ -36,29 +36,35 @@ def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device)
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_gemm
-    sums = tile.block_rows * tile.block_columns
-    columns = _columns_with_rows(tile.block_columns, costs) if shape.halo else tile.block_columns
-    products = _stage_products(shape, tile, columns)
-    rows = (tile.block_rows + shape.halo) / shape.stage_taps
-    lines = shape.halves * (rows / tile.sharers[0] + tile.block_columns / tile.sharers[1])
-    copies = lines * _line_cycles(shape.tap_bytes, tile, costs)
+    sums, (side_by_side, stacked) = tile.block_rows * tile.block_columns, tile.sharers
+    row_factor = costs.gathered_line_factor if shape.gathered_axes else costs.row_line_factor
     if shape.copied_points:
-        values = tile.block_rows * tile.line_bytes / shape.term_bytes
-        copies += values * (costs.planar_value_cycles + costs.planar_copy_cycles / shape.copied_points)
-    promotion = (shape.halves - 1) * sums * costs.promotion_cycles_per_sum
-    stage = overlapped(products * kernel.product, copies) + promotion + kernel.stage_cycles
+        points = tile.line_bytes / shape.term_bytes
+        row_factor = costs.planar_line_factor + costs.planar_copy_lines * points / shape.copied_points
+    rows = (tile.block_rows + shape.halo) / shape.stage_taps / side_by_side * row_factor
+    # Blocks that read the same lines at the same time are served together. Under stream-K few do.
+    columns = tile.block_columns * (costs.unshared_line_factor if isinstance(tile, StreamKTile) else 1)
+    lines = rows + columns / stacked + columns * (stacked - 1) * costs.multicast_line_factor
+    stage = _stage_cycles(kernel, shape, tile, lines, costs)
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
     store = sums * result_bytes * costs.store_cycles_per_byte
-    if not isinstance(tile, SplitTile):
+    if not isinstance(tile, StreamKTile):
         return _seconds(kernel, shape.tiles(tile), main_loop + store, tile, device)
     shares = shape.shares(tile, device.processors)
     handover = costs.handover_cycles + sums * (1 + shares.most_givers) * costs.handover_cycles_per_sum
-    cycles = (shares.whole_waves + shares.share / shares.stages) * main_loop + (
-        shares.whole_waves + 1
-    ) * store
-    return _seconds(kernel, device.processors // tile.cluster, cycles + handover, tile, device)
+    waves = shares.whole_waves + shares.share / shares.stages
+    cycles = waves * main_loop + math.ceil(waves) * store + handover
+    return _seconds(kernel, shares.blocks // tile.cluster, cycles, tile, device)
+
+
+def weights_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
+    costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_weights
+    lines = tile.block_rows + tile.block_columns * (1 + shape.gathered_axes * costs.weights_axis_factor)
+    store = tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
+    cycles = shape.stage_count(tile) * _stage_cycles(kernel, shape, tile, lines, costs) + store
+    return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
 def rows_seconds(
@@ -66,16 +72,16 @@ def rows_seconds(
 ) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_rows
     results, transform = grid.transform.outputs * tile.block_rows * tile.block_columns, grid.transform
-    products = _stage_products(shape, tile, _columns_with_rows(tile.block_columns, costs))
-    lines = shape.halves * (
-        (tile.block_rows + shape.halo) / shape.stage_taps / tile.cluster + tile.block_columns
+    # The taps along the depth of a volume find few of V's rows in L2.
+    row_factor = costs.row_line_factor * (
+        costs.deep_line_factor if grid.tiling.three_axes[0].pieces > 1 else 1
     )
-    stage = max(
-        products * kernel.product + kernel.stage_cycles, lines * _line_cycles(shape.tap_bytes, tile, costs)
-    )
+    rows = (tile.block_rows + shape.halo) / shape.stage_taps / tile.cluster * row_factor
+    stage = _stage_cycles(kernel, shape, tile, rows + tile.block_columns, costs)
     if tile.is_crowded(shape.halves, transform.outputs):
         result_bytes += (result_bytes - grid.problem.y.dtype.itemsize) * costs.crowded_store_share
-    finish = results * (costs.row_join_cycles + result_bytes * costs.store_cycles_per_byte)
+    joins = costs.row_join_cycles + costs.row_pair_cycles * ((transform.size - 1) // 2)
+    finish = results * (joins + result_bytes * costs.store_cycles_per_byte)
     return _seconds(kernel, shape.tiles(tile), shape.stage_count(tile) * stage + finish, tile, device)
 
 
@@ -121,10 +127,13 @@ def resident_seconds(
     lines = math.prod(grid.landed) * grid.plane_stages * grid.halves
     applied = lines * tile.line_bytes / grid.term_bytes * prologue * device.gpu_costs.hopper.prologue_cycles
     applied += grid.plane_stages * grid.turned_bytes / grid.term_bytes * costs.turning_cycles
+    # Of a channels-first patch the copy engine takes each row of each channel by itself.
+    copied = lines + costs.turned_row_lines * grid.landed[0] * grid.terms * grid.turns_patches
     # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
-    shared = overlapped(products * columns * costs.column_cycles + applied, lines * costs.line_cycles)
+    shared = overlapped(products * columns * costs.column_cycles + applied, copied * costs.line_cycles)
     shared += tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
-    own = costs.plane_cycles + grid.plane_stages * costs.stage_cycles + applied
+    stage = costs.stage_cycles + costs.turning_stage_cycles * grid.turns_patches
+    own = costs.plane_cycles + grid.plane_stages * stage + applied
     strips = grid.strips * grid.column_blocks
     block_strips = ceil_div(strips, grid.blocks)
     consumers = min(tile.consumers, block_strips)
@@ -133,6 +142,7 @@ def resident_seconds(
     on_chip = block_strips / consumers * planes * overlapped(consumers * shared, shared + own)
     again = max(strips * planes * lines * tile.line_bytes - grid.x_bytes, 0) * costs.reread_share
     cycle, start = _cycle_seconds(device), costs.start_cycles + grid.filter_bytes * costs.filter_byte_cycles
+    start += costs.turning_start_cycles * grid.turns_patches
     return overlapped(on_chip * cycle, (bytes_moved + again) / device.bandwidth) + start * cycle
 
 
@@ -173,12 +183,22 @@ def stored_bytes(destination: Destination, device: Device) -> float:
 
 def _columns_with_rows(columns: int, costs: HopperCosts) -> float:
     """With few columns, reading the rows from shared memory takes longer than multiplying them."""
-    return max(columns, costs.halo_row_columns + columns / 2)
+    return max(columns, costs.row_columns + columns / 2)
 
 
-def _stage_products(shape: StackShape, tile: GemmTile, columns: float) -> float:
-    """The cycles of one tap's products in a stage, at the ceiling."""
-    return tile.block_rows * columns * tile.line_bytes / 2 * (2 * shape.halves - 1) / _PRODUCTS_PER_CYCLE
+def _stage_cycles(
+    kernel: HopperKernelCosts, shape: StackShape, tile: GemmTile, lines: float, costs: HopperCosts
+) -> float:
+    """For one tap. The copies take as long as that many lines of weights, for each half."""
+    terms = tile.line_bytes / 2 * (2 * shape.halves - 1)
+    products = tile.block_rows * _columns_with_rows(tile.block_columns, costs) * terms / _PRODUCTS_PER_CYCLE
+    copies = shape.halves * lines * _line_cycles(shape.tap_bytes, tile, costs)
+    promoted = 0 if isinstance(tile, RowsTile) else (shape.halves - 1) * tile.block_rows * tile.block_columns
+    return (
+        overlapped(products * kernel.product, copies)
+        + promoted * costs.promotion_cycles_per_sum
+        + kernel.stage_cycles
+    )
 
 
 def _line_cycles(tap_bytes: int, tile: Tile, costs: HopperCosts) -> float:

@@ -79,6 +79,10 @@ class Gather(NamedTuple):
     def has_windows(self) -> bool:
         return self != self.none(len(self.taps))
 
+    @property
+    def axes(self) -> int:
+        return len(self.taps) * self.has_windows
+
     def grid(self, images: TensorSpec) -> Shape:
         """How their map counts the points."""
         points = (images.shape[0], *images.shape[2:])
@@ -150,6 +154,7 @@ class StackShape(NamedTuple):
     phases: int = 1  # which share out the taps; each has all the rows and columns
     stage_taps: int = 1  # the most that a stage holds
     halo: int = 0
+    gathered_axes: int = 0  # along which the copy engine takes windows
     copied_points: int = 0  # at once, where threads copy the rows from a channels-first tensor
 
     @property

@@ -48,6 +48,7 @@ def stack_shape(
         phases=phases.count if phases else 1,
         stage_taps=gather.taps[-1] if has_halo else 1,
         halo=gather.halo,
+        gathered_axes=gather.axes,
         copied_points=copied_points(problem.x) if reads_planes else 0,
     )
 

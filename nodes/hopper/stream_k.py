@@ -8,7 +8,7 @@ from graphconv.core.dtypes import DType
 from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Buffer
-from graphconv.nodes.hopper.config import WARPGROUP, GemmTile, SplitTile
+from graphconv.nodes.hopper.config import WARPGROUP, GemmTile, StreamKTile
 from graphconv.nodes.launch.launches import WARP, Divider
 
 _FLAG_FLOATS = 2
@@ -38,7 +38,7 @@ class Shares(NamedTuple):
         """`tiles` are those of whole clusters, and `stages` those of one tap."""
         clusters = processors // tile.cluster
         whole_waves, rest = divmod(tiles, clusters)
-        splits = tile.splits if isinstance(tile, SplitTile) else 1
+        splits = tile.splits if isinstance(tile, StreamKTile) else 1
         share = max(ceil_div(rest * stages, clusters), ceil_div(stages, splits))
         used = clusters if whole_waves else ceil_div(rest * stages, share)
         return cls(tile, used * tile.cluster, stages, whole_waves, share if rest else stages)

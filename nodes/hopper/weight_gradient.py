@@ -60,7 +60,15 @@ def useful_splits(problem: ConvProblem, splits: int) -> int:
 def weights_shape(problem: ConvProblem, splits: int, halves: int) -> StackShape:
     terms = ceil_div(all_stages(problem), splits) * PANEL
     columns = math.prod(problem.w.shape[1:])
-    return StackShape(problem.groups * splits, problem.group_out_channels, columns, 1, terms, halves)
+    return StackShape(
+        problem.groups * splits,
+        problem.group_out_channels,
+        columns,
+        1,
+        terms,
+        halves,
+        gathered_axes=gather_of(problem).axes,
+    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,7 +83,7 @@ class HopperWeightGradient(ImplicitGemmNode):
         return weights_shape(self.problem, self.writer.splits, 2 if self.split_operands else 1)
 
     def seconds(self, units: int, device: Device) -> float:
-        on_chip = cost.gemm_seconds(self.shape, self.tile, self.writer.result.spec.dtype.itemsize, device)
+        on_chip = cost.weights_seconds(self.shape, self.tile, self.writer.result.spec.dtype.itemsize, device)
         return cost.with_traffic(self, units, on_chip, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:

@@ -25,7 +25,7 @@ CASES = [
     (["winograd_1x4_fp16_m16", "winograd_1x4_fp16_m32_folded_dy"], "bfloat16", 64, 1, 1),
     ("implicit_gemm_split", "float32", 20, 2, 2),
     ("implicit_gemm_bf16_mma", "bfloat16", 136, 1, 1),
-    ("implicit_gemm_bf16_wgmma", "bfloat16", 320, 1, 1),
+    ("implicit_gemm", "bfloat16", 320, 1, 1),
     (["winograd_fused", "direct"], "float16", 104, 1, 1),
     (["winograd_rows", "implicit_gemm_fp16_patches"], "float16", 104, 1, 1),
     (["implicit_gemm_fp16_resident", "implicit_gemm_fp16_patches"], "float16", 40, 1, 1),

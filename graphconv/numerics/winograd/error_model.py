@@ -6,6 +6,7 @@ per axis. The tensor cores' drift towards zero shrinks all of M alike, so it is 
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -24,6 +25,7 @@ from graphconv.numerics.summation import (
 )
 from graphconv.numerics.tolerance import SAFETY_FACTOR
 from graphconv.numerics.winograd.domains import Domain
+from graphconv.numerics.winograd.mixing import Floats, mixing
 from graphconv.numerics.winograd.tiling import AxisTiling, Tiling
 
 # The three transforms' own fp32 arithmetic.
@@ -75,16 +77,35 @@ def axis_gain(axis: AxisTiling, *, of_weights: bool = False) -> float:
         tap_power, output_power = transform.array("filter_gradient") ** 2, transform.array("gradient").T ** 2
     else:
         tap_power, output_power = transform.array("filter").T ** 2, transform.array("output") ** 2
-    starts, counts = _tile_starts(axis)
+
+    def noise(has_output: Floats, has_input: Floats, has_tap: Floats) -> Floats:
+        return (has_output @ output_power) * (has_input @ input_power) * (has_tap @ tap_power)
+
+    return _gain(axis, noise)
+
+
+@functools.lru_cache(maxsize=1024)
+def parking_gain(axis: AxisTiling) -> float:
+    """The same for the sums that an output transform in steps rounds on its way."""
+    found = mixing(axis.transform)
+
+    def noise(has_output: Floats, has_input: Floats, has_tap: Floats) -> Floats:
+        return (has_output @ found.effects**2) * (has_input @ (found.parked**2 @ has_tap).T)
+
+    return _gain(axis, noise)
+
+
+def _gain(axis: AxisTiling, noise_of: Callable[[Floats, Floats, Floats], Floats]) -> float:
+    """`noise_of` gives the power that each rounding adds to each tile, from what exists of one piece."""
+    transform, (starts, counts) = axis.transform, _tile_starts(axis)
     steps = starts[:, None] + axis.dilation * np.arange(transform.size)
-    has_output = steps[:, : transform.outputs] < axis.output_size
+    has_output = (steps[:, : transform.outputs] < axis.output_size).astype(np.float64)
     noise = signal = 0.0
     for taps in map(axis.piece_taps, range(axis.pieces)):
-        has_tap = np.arange(transform.taps) < len(taps)
+        has_tap = (np.arange(transform.taps) < len(taps)).astype(np.float64)
         inputs = steps + taps.start * axis.dilation - axis.pad_before
         has_input = ((inputs >= 0) & (inputs < axis.input_size)).astype(np.float64)
-        power = (has_output @ output_power) * (has_input @ input_power) * (has_tap @ tap_power)
-        noise += float(counts @ power.sum(axis=1))
+        noise += float(counts @ noise_of(has_output, has_input, has_tap).sum(axis=1))
         terms = sliding_window_view(has_input, transform.taps, axis=1) @ has_tap
         signal += float(counts @ (terms * has_output).sum(axis=1))
     return math.sqrt(noise / signal) if signal else 1.0

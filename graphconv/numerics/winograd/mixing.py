@@ -42,7 +42,8 @@ class Mixing(NamedTuple):
     steps: list[MixingStep]
     ends: dict[int, int]  # the positions at 0 and ∞, by their sets
     gains: Floats  # from the sets to the outputs
-    parked_power: float  # the squared error that parking adds, over that of rounding V
+    parked: Floats  # each value that is rounded, as the weights of the products of an input and a tap
+    effects: Floats  # of those roundings, on each output
 
 
 def butterfly(sets: Floats) -> Floats:
@@ -59,20 +60,23 @@ def mixing(transform: Transform) -> Mixing:
     gains[list(ends)] = output[list(ends), list(ends.values())]
     matrices = _unscaled_steps(output[:, [plus for plus, _ in pairs]] / gains[:, None])
 
-    # What each set holds, as the weights of the products of an input and a tap.
-    products = np.einsum("pi,pt->pit", transform.array("input"), transform.array("filter")).reshape(size, -1)
-    held, scales = np.zeros((last + 1, products.shape[1])), np.ones(last + 1)
-    steps, errors = list[MixingStep](), np.zeros((last + 1, 0))
+    products = np.einsum("pi,pt->pit", transform.array("input"), transform.array("filter"))
+    held, scales = np.zeros((last + 1, *products.shape[1:])), np.ones(last + 1)
+    steps, parked, effects = list[MixingStep](), list[Floats](), np.zeros((last + 1, 0))
     for pair, matrix in zip(pairs, matrices, strict=True):
         held[[0, last]] += products[list(pair)]
-        held, parks, earlier = matrix @ butterfly(held), MixingStep(matrix).parks, scales.copy()
+        held, parks, earlier = (
+            np.tensordot(matrix, butterfly(held), 1),
+            MixingStep(matrix).parks,
+            scales.copy(),
+        )
         for at in parks:
             bound = np.abs(held[at]).sum() * 4.0**RANGE_BITS
             scales[at] = 2.0 ** -math.ceil(math.log2(bound / _MOST_PARKED))
         steps.append(MixingStep(scales[:, None] * matrix / earlier))
-        errors = np.hstack([matrix @ butterfly(errors), np.diag(np.linalg.norm(held, axis=1))[:, parks]])
-    parked_power = np.sum((gains[:, None] * errors) ** 2) / np.sum(output**2 @ products**2)
-    return Mixing(pairs, steps, ends, gains / scales, float(parked_power))
+        parked.append(held[parks])
+        effects = np.hstack([matrix @ butterfly(effects), np.eye(last + 1)[:, parks]])
+    return Mixing(pairs, steps, ends, gains / scales, np.concatenate(parked), gains[:, None] * effects)
 
 
 def _unscaled_steps(columns: Floats) -> list[Floats]:

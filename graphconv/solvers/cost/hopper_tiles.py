@@ -21,8 +21,8 @@ from graphconv.nodes.hopper.config import (
     ResidentTile,
     RowSharingTile,
     RowsTile,
-    SplitTile,
     StageForm,
+    StreamKTile,
     Tile,
 )
 from graphconv.nodes.hopper.fused_grid import FusedGrid, upright
@@ -135,7 +135,7 @@ def stream_k_tiles(
     by_shares: dict[tuple[GemmTile, int], GemmTile] = {}
     for whole in gemm_tiles(shape, result_bytes, device, ends_in_zeros=ends_in_zeros):
         for splits in () if isinstance(whole, RowSharingTile) else _STREAM_K_SPLITS:
-            tile = SplitTile(**vars(whole), splits=splits)
+            tile = StreamKTile(**vars(whole), splits=splits)
             if (share := shape.shares(tile, device.processors).share) < shape.tap_stages(tile):
                 by_shares.setdefault((whole, share), tile)
     return sorted(by_shares.values(), key=lambda tile: cost.gemm_seconds(shape, tile, result_bytes, device))

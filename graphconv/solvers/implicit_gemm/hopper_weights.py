@@ -13,8 +13,8 @@ from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.cost import split_sum_seconds
-from graphconv.nodes.hopper.config import LINE_BYTES, SplitTile, StageForm, not_hopper
-from graphconv.nodes.hopper.cost import gemm_seconds
+from graphconv.nodes.hopper.config import LINE_BYTES, StageForm, WeightsTile, not_hopper
+from graphconv.nodes.hopper.cost import weights_seconds
 from graphconv.nodes.hopper.implicit_gemm import gather_of
 from graphconv.nodes.hopper.weight_gradient import (
     PANEL,
@@ -34,7 +34,7 @@ _WAVES = (0, 1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
-class HopperWeightsVariant(TiledVariant[SplitTile]):
+class HopperWeightsVariant(TiledVariant[WeightsTile]):
     problem: ConvProblem
     device: Device
     form: OperandForm
@@ -44,7 +44,7 @@ class HopperWeightsVariant(TiledVariant[SplitTile]):
         return f"implicit_gemm_{self.form}_wgmma"
 
     @property
-    def tiles(self) -> Sequence[SplitTile]:
+    def tiles(self) -> Sequence[WeightsTile]:
         return _tiles(self.problem, 2 if self.form is OperandForm.SPLIT else 1, self.device)
 
     @property
@@ -103,20 +103,15 @@ def _fewest_splits(problem: ConvProblem) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _tiles(problem: ConvProblem, halves: int, device: Device) -> list[SplitTile]:
-    idleness = device.gpu_costs.hopper_gemm.idleness
-
-    def seconds(tile: SplitTile) -> float:
+def _tiles(problem: ConvProblem, halves: int, device: Device) -> list[WeightsTile]:
+    def seconds(tile: WeightsTile) -> float:
         shape, result_bytes = weights_shape(problem, tile.splits, halves), problem.w.dtype.itemsize
-        products = gemm_seconds(shape, tile, 4 if tile.splits > 1 else result_bytes, device)
-        # These tiles are long and few, so a last wave takes all its time however empty it is.
-        if (waves := shape.tiles(tile) / device.processors) > 1:
-            products *= math.ceil(waves) / (waves + idleness * (math.ceil(waves) - waves))
+        products = weights_seconds(shape, tile, 4 if tile.splits > 1 else result_bytes, device)
         return products + split_sum_seconds(problem.w, tile.splits, device)
 
     tiles = []
     for panels, rows, waves in itertools.product((1, 2, 3, 4), BLOCK_ROWS, _WAVES):
-        whole = SplitTile(panels * PANEL, max(LINE_BYTES), 1, rows, 1)
+        whole = WeightsTile(panels * PANEL, max(LINE_BYTES), 1, rows, 1)
         # Splitting pays by filling whole waves of blocks.
         filling = waves * device.processors // weights_shape(problem, 1, halves).tiles(whole)
         if whole.is_valid(StageForm(halves)):

@@ -19,9 +19,8 @@ from graphconv.nodes.winograd.filter_transform import WinogradFilter
 from graphconv.nodes.winograd.row_input import RowInput, RowRepair, RunGrid
 from graphconv.numerics.summation import tensor_core_errors
 from graphconv.numerics.winograd.domains import Domain
-from graphconv.numerics.winograd.error_model import axis_gain, predicted_error, with_spread
+from graphconv.numerics.winograd.error_model import parking_gain, predicted_error, with_spread
 from graphconv.numerics.winograd.matrices import transform
-from graphconv.numerics.winograd.mixing import mixing
 from graphconv.solvers.base import ConvBuffers, Solver, Variant, unsupported_device
 from graphconv.solvers.cost.hopper_tiles import WholeVariant, rows_tiles
 from graphconv.solvers.operands.data_gradient import as_forward, in_direction_of
@@ -64,8 +63,7 @@ class RowsVariant(WholeVariant[RowsTile]):
         if self.is_split:
             error = math.hypot(error, _DRIFT_GAIN * tensor_core_errors(terms * tiling.pieces, self.device)[1])
         else:
-            power = mixing(self.grid.transform).parked_power * math.prod(map(axis_gain, tiling.axes)) ** 2
-            error = math.hypot(error, ROUNDING_ERROR[DType.FLOAT16] * math.sqrt(power))
+            error = math.hypot(error, ROUNDING_ERROR[DType.FLOAT16] * parking_gain(tiling.upright_axes[1]))
         return with_spread(error, problem)
 
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:

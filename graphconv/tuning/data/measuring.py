@@ -23,6 +23,7 @@ from graphconv.planning.selection.neighbourhood import Neighbourhood
 from graphconv.runtime.arguments import Signature
 from graphconv.runtime.discovery import make_executor
 from graphconv.solvers.base import Variant
+from graphconv.solvers.variant_names import plain_twin
 from graphconv.tuning.data.samples import Sample
 from graphconv.verification.measurement import FEW_RESULTS
 
@@ -112,11 +113,10 @@ def _peak_for_the_layers_scale(sample: Sample, form: KeptForm) -> NDArray[np.flo
 
 
 def _namesake(variant: Variant, sample: Sample, device: Device) -> Variant | None:
-    """Another engine rounds alike, so one will do where the excerpt is too small for the variant's own."""
+    """A twin or another engine rounds alike, so it will do where the excerpt is too small for the variant."""
+    name = plain_twin(variant.name)
     named = [
-        offer.variant
-        for offer in offers(sample.problem, device)
-        if offer.variant and offer.name == variant.name
+        offer.variant for offer in offers(sample.problem, device) if offer.variant and offer.name == name
     ]
     return min(named, key=lambda other: other.engine != variant.engine, default=None)
 

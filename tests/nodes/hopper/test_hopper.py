@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import graphconv as gcv
-from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowSharingTile, SplitTile, not_hopper
+from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowSharingTile, WeightsTile, not_hopper
 from graphconv.numerics.tolerance import SAFETY_FACTOR
 from graphconv.runtime.discovery import find_gpu
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
@@ -261,7 +261,7 @@ def test_tiles_that_small_problems_never_choose(monkeypatch, name, algorithm, ti
 
 @pytest.mark.parametrize(
     "tile",
-    [SplitTile(256, 128, 1, 128, 1), SplitTile(192, 128, 1, 192, 3), SplitTile(128, 128, 1, 256, 2)],
+    [WeightsTile(256, 128, 1, 128, 1), WeightsTile(192, 128, 1, 192, 3), WeightsTile(128, 128, 1, 256, 2)],
     ids=str,
 )
 def test_large_tiles_of_the_weight_gradient(monkeypatch, tile):

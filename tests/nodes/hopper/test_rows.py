@@ -29,12 +29,14 @@ GEOMETRIES = {
     "a dilated depth": ((2, 16, 6, 5, 7), (32, 16, 2, 3, 2), {"padding": 2, "dilation": (3, 1, 1)}),
     "four taps high": ((2, 32, 13, 9), (32, 32, 4, 2), {"padding": 1}),
     "five taps each way": ((2, 32, 16, 12), (64, 32, 5, 5), {"padding": 2}),
+    "lower than a tile": ((6, 32, 1, 40), (32, 32, 5, 3), {"padding": (2, 1)}),
     "a signal": ((3, 32, 101), (32, 32, 3), {"padding": 1}),
     "a signal's filter in pieces": ((3, 40, 150), (32, 40, 7), {"padding": 9, "dilation": 3}),
     "a causal signal": ((2, 32, 203), (64, 32, 11), {"padding": ((10, 0),)}),
 }
 TILE_OUTPUTS = [
     *(("dilated", outputs) for outputs in (3, 5, 6, 7)),
+    *(("lower than a tile", outputs) for outputs in (3, 5)),
     *(("four taps high", outputs) for outputs in (3, 5)),
     *(("five taps each way", outputs) for outputs in (2, 3, 5)),
     *((name, 3) for name in GEOMETRIES if "signal" in name),

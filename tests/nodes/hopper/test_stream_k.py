@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphconv as gcv
-from graphconv.nodes.hopper.config import SplitTile
+from graphconv.nodes.hopper.config import StreamKTile
 from graphconv.nodes.hopper.stream_k import Shares
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from tests.harness import CLASSES, assert_matches_reference, conv_graph, normal
@@ -18,7 +18,7 @@ def test_the_shares_cover_the_last_wave_and_no_tile_has_more_givers_than_stated(
     for tiles, stages, splits, cluster in itertools.product(
         (1, 5, 69, 131, 270), (2, 7, 32), (2, 16), (1, 2)
     ):
-        shares = Shares.of(SplitTile(64, 128, cluster, 128, splits), tiles, stages, 132)
+        shares = Shares.of(StreamKTile(64, 128, cluster, 128, splits), tiles, stages, 132)
         clusters = shares.blocks // cluster
         owners = (
             np.arange((tiles - shares.whole_waves * clusters) * stages).reshape(-1, stages) // shares.share
@@ -39,10 +39,10 @@ def test_a_long_sum_with_few_tiles_is_spread_over_the_gpu():
 @pytest.mark.parametrize(
     ("algorithm", "accuracy", "tile", "samples"),
     [
-        ("fp16_wgmma", "fp16", SplitTile(64, 128, 1, 128, 16), 1),
-        ("bf16_halo", "bf16", SplitTile(128, 64, 2, 256, 4), 30),
-        ("split_wgmma", "fp32", SplitTile(64, 128, 1, 192, 2), 3),
-        ("tf32_wgmma", "tf32", SplitTile(96, 128, 1, 128, 8), 77),
+        ("fp16_wgmma", "fp16", StreamKTile(64, 128, 1, 128, 16), 1),
+        ("bf16_halo", "bf16", StreamKTile(128, 64, 2, 256, 4), 30),
+        ("split_wgmma", "fp32", StreamKTile(64, 128, 1, 192, 2), 3),
+        ("tf32_wgmma", "tf32", StreamKTile(96, 128, 1, 128, 8), 77),
     ],
 )
 def test_shared_tiles_give_the_same_bits_in_each_run(gpu, monkeypatch, algorithm, accuracy, tile, samples):
