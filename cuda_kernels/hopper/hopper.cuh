@@ -17,18 +17,6 @@ constexpr int COLUMN_SHARERS = CLUSTER / ROW_SHARERS;
 
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 3 & (LINE_BYTES - 16)); }
 
-// What is read only once is the first to leave L2, and so displaces nothing that will be read again.
-struct CachePolicy {
-  int64 bits;
-
-  explicit CachePolicy(bool is_read_once = false) {
-    if (is_read_once)
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
-    else
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-  }
-};
-
 // The driver's description of a tensor, and of the box that one copy takes. See nodes/launch/tensor_maps.py.
 // Coordinates run from the fastest axis to the slowest, and what lies outside the tensor arrives as zeros.
 struct alignas(64) TensorMap {
@@ -60,14 +48,22 @@ struct alignas(64) TensorMap {
     TENSOR_COPY(1, "5d", "", "%4, %5, %6, %7, %8", "", "r"(term), "r"(column), "r"(row), "r"(plane), "r"(sample));
   }
 
-  // From a map of five axes whose box spans the middle three.
-  void copy_dealt(unsigned target, Barrier landed, int term, int outer, CachePolicy policy) const {
+  // From a map of five axes whose box spans the middle three. What is read once is the first to leave L2. Other copies
+  // must have no policy, not even the usual one: with one, blocks that read the same lines are not served together.
+  void copy_dealt(unsigned target, Barrier landed, int term, int outer, bool is_read_once) const {
+#define DEALT "%4, %5, %5, %5, %6"
+#define DEALT_OPERANDS "r"(term), "r"(0), "r"(outer)
+    if (!is_read_once) {
+      TENSOR_COPY(COLUMN_SHARERS, "5d", "", DEALT, "", DEALT_OPERANDS);
+      return;
+    }
+    int64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     if constexpr (COLUMN_SHARERS == 1)
-      TENSOR_COPY_AS("5d", "", ".L2::cache_hint [%0], [%1, {%4, %5, %5, %5, %6}], [%2], %7;", "r"(term), "r"(0),
-                     "r"(outer), "l"(policy.bits));
+      TENSOR_COPY_AS("5d", "", ".L2::cache_hint [%0], [%1, {" DEALT "}], [%2], %7;", DEALT_OPERANDS, "l"(policy));
     else
-      TENSOR_COPY_AS("5d", "", ".multicast::cluster.L2::cache_hint [%0], [%1, {%4, %5, %5, %5, %6}], [%2], %3, %7;",
-                     "r"(term), "r"(0), "r"(outer), "l"(policy.bits));
+      TENSOR_COPY_AS("5d", "", ".multicast::cluster.L2::cache_hint [%0], [%1, {" DEALT "}], [%2], %3, %7;",
+                     DEALT_OPERANDS, "l"(policy));
   }
 
   // One tap of a run of windows, the first of which has its corner at (D, H, W) `corner` of `sample`.

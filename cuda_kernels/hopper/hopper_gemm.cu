@@ -47,9 +47,12 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
   const Point point(first_row, args.points);
   const int outer = tile.gemm * args.left_steps.gemm_outer + (GATHERS ? point.sample : first_row);
   const int column = tile.gemm * args.right_steps.gemm_outer + tile.first_column;
-  const CachePolicy policy(args.row_blocks.divisor == 1);
+  const bool is_read_once = args.row_blocks.divisor == 1;
   int corner[3];
   find_corner(args, point, corner);
+  // The first use of an argument misses the cache too, so all this is best done before the wait.
+  asm volatile("" ::"r"(outer), "r"(column), "r"(corner[1]), "r"(corner[2]), "r"(args.taps[2]), "r"(args.tap_pitch));
+  await_previous_kernel();
 
   const auto copy_tap = [&](const short (&shift)[3], int tap, int term) {
     const Slot slot = stages.fill(HALVES * (ROW_BYTES + COPIED_COLUMN_BYTES));
@@ -62,7 +65,7 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
       else
         args.left.copy(target + skipped * LINE_BYTES, slot.landed, left_term, outer);
       copy_columns(args.right, target + ROW_BYTES, slot.landed,
-                   tap * args.tap_pitch + half * args.right_steps.low_term + term, column, policy);
+                   tap * args.tap_pitch + half * args.right_steps.low_term + term, column, is_read_once);
     }
   };
   const auto copy_taps_with_halo = [&](short d_shift, short h_shift, int first_tap, int term) {
@@ -72,7 +75,7 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
                            tile.gemm * args.left_steps.gemm_term + term, outer, corner, {d_shift, h_shift, 0});
     unsigned target = slot.address + ROW_BYTES;
     for_each_tap(args, phase, 2, [&](int w, short) {
-      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column, policy);
+      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column, is_read_once);
       target += COLUMN_BYTES;
     });
   };
@@ -93,6 +96,7 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
 inline void copy_planes(const Arguments& args, const Piece& piece, Stages& stages) {
   const Tile tile(args, piece.tile);
   PlanarCopier copier(args.planes, tile, args.rows, piece.first_stage * STAGE_TERMS);
+  await_previous_kernel();
 #pragma unroll 1
   for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS) {
     const Slot slot = stages.claim();
@@ -166,5 +170,5 @@ inline void compute_tile(const Arguments& args, const Piece& piece, int consumer
 }
 
 HOPPER_KERNEL hopper_gemm(const __grid_constant__ Arguments args) {
-  run_gemm(args, [&](auto work) { for_each_piece(args.shares, args.tiles, work); });
+  run_gemm<true>(args, [&](auto work) { for_each_piece(args.shares, args.tiles, work); });
 }

@@ -120,27 +120,29 @@ inline void sum_tile(Stages& stages, int stage_count, int first_row, Sums (&tota
 
 // A kernel gives its Arguments, and copy_tile and compute_tile for them. `for_each(work)` calls work on each of
 // the block's tiles, with whatever else those two take.
-template <class Arguments, class ForEach> inline void run_gemm(const Arguments& args, ForEach for_each) {
+template <bool COPY_AWAITS, class Arguments, class ForEach>
+inline void run_gemm(const Arguments& args, ForEach for_each) {
   Stages stages(shared_start(), shared_start() + Stages::BYTES);
   if (threadIdx.x == 0) {
     if constexpr (!IS_PLANAR) args.left.prefetch();
     args.right.prefetch();
     stages.initialise(IS_PLANAR ? WARPGROUP : 0);
   }
-  run_roles(
+  run_roles<COPY_AWAITS>(
       [&] {
-        if (IS_PLANAR || is_elected()) for_each([&](const auto& work) { copy_tile(args, work, stages); });
+        if (!(IS_PLANAR || is_elected())) return;
+        for_each([&](const auto& work) { copy_tile(args, work, stages); });
         if constexpr (IS_PLANAR) asm volatile("cp.async.wait_all;" ::: "memory");
-        leave_together();
+        stages.drain();
       },
       [&](int consumer) {
         WarpMoments moments(args.destination);
         for_each([&](const auto& work) { compute_tile(args, work, consumer, stages, moments); });
         moments.finish();
-        leave_together();
       });
 }
 
 template <class Arguments> inline void run_gemm(const Arguments& args) {
-  run_gemm(args, [&](auto work) { for_each_tile(args.tiles, [&](unsigned index) { work(Tile(args, index)); }); });
+  run_gemm<false>(args,
+                  [&](auto work) { for_each_tile(args.tiles, [&](unsigned index) { work(Tile(args, index)); }); });
 }

@@ -1,4 +1,4 @@
-// The frame of a Hopper kernel. Blocks are persistent, and take tiles in turn. In each, one producer thread feeds
+// The frame of a Hopper kernel. Blocks are persistent, and take tiles in turn. In each, a producer feeds
 // rings of stages through the copy engine, running ahead into the next tile, and consumer warpgroups multiply.
 // The blocks of a cluster have one operand in common, and each fetches a share of it for all.
 #pragma once
@@ -71,6 +71,13 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class
     return slot;
   }
 
+  // For the producer, in the end. A block must not leave before the others' releases have reached it, and a relaxed
+  // barrier of the cluster can overtake those where stores hold them up.
+  void drain() {
+#pragma unroll 1
+    for (int slot = 0; SHARERS > 1 && slot < SLOTS; ++slot) claim();
+  }
+
   // For a consumer: the address of the next full slot.
   unsigned take() {
     full(next_).wait(parity_);
@@ -99,11 +106,12 @@ template <int SLOTS, int SLOT_BYTES, int SHARERS, int READERS = CONSUMERS> class
 // The right operand's rows are the GEMM's columns. The map deals them out so that the sums which a thread
 // ends up with are those of VEC_SIZE neighbouring columns, and can be stored with no exchange between threads.
 inline void copy_columns(const TensorMap& right, unsigned target, Barrier landed, int term, int first_column,
-                         CachePolicy policy = CachePolicy()) {
+                         bool is_read_once = false) {
   constexpr int SHARE = BLOCK_COLUMNS / COLUMN_SHARERS, DEALT_TOGETHER = VEC_SIZE > 2 ? 4 * VEC_SIZE : 1;
   static_assert(SHARE % DEALT_TOGETHER == 0);
   const int own = cluster_rank() % COLUMN_SHARERS * SHARE;
-  right.copy_dealt(target + own * LINE_BYTES, landed, term, unsigned(first_column + own) / DEALT_TOGETHER, policy);
+  right.copy_dealt(target + own * LINE_BYTES, landed, term, unsigned(first_column + own) / DEALT_TOGETHER,
+                   is_read_once);
 }
 
 // Tiles are numbered for whole clusters.
@@ -113,12 +121,13 @@ template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
 }
 
 // `produce()` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
-template <class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
+// If it AWAITS the previous kernel itself, it can find its first copy's coordinates meanwhile.
+template <bool AWAITS = false, class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
   fence_async_proxy();
   if constexpr (CLUSTER > 1) __syncthreads();
   synchronise_cluster();  // the barriers are ready in every block
-  await_previous_kernel();
   const int warpgroup = warpgroup_index();
+  if (!AWAITS || warpgroup < CONSUMERS) await_previous_kernel();
   if (warpgroup == CONSUMERS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce();
@@ -126,9 +135,4 @@ template <class Produce, class Consume> inline void run_roles(Produce produce, C
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(warpgroup);
   }
-}
-
-// No block may leave while another can still signal its barriers.
-inline void leave_together() {
-  if constexpr (CLUSTER > 1) synchronise_cluster();
 }

@@ -381,6 +381,7 @@ HOPPER_KERNEL winograd_fused(const __grid_constant__ Arguments args) {
           if (is_elected())
             for_each_tile(args.tiles, [&](unsigned index) { copy_block(args, Block(args, index), rings); });
         });
+        if (is_elected()) rings.filters.drain();
       },
       [&](int consumer) {
         WarpMoments moments(args.destination);

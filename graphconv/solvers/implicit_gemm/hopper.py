@@ -35,7 +35,8 @@ from graphconv.solvers.operands.split_reduction import split_writer
 _HALO_FORMS = (OperandForm.FP16, OperandForm.BF16)
 # With more, the halo is larger than any tile, and there is little left to share.
 _LONGEST_HALO = 256
-_LEAST_STREAM_K_BYTES, _MOST_STREAM_K_WAVES = 2048, 8
+# Of one sum, and for each multiprocessor.
+_LEAST_STREAM_K_BYTES, _MOST_STREAM_K_RESULTS = 2048, 200_000
 
 
 def wgmma_error(problem: ConvProblem, form: OperandForm, terms: int, device: Device) -> float:
@@ -173,7 +174,8 @@ def _with_stream_k(whole: HopperVariant) -> Iterator[HopperVariant]:
     """Handing sums over pays only where they are long, and the last wave is one of few."""
     shape, variant = whole.shape, replace(whole, stream_k=True)
     is_long = shape.taps * shape.tap_bytes * shape.halves >= _LEAST_STREAM_K_BYTES * shape.phases
-    if is_long and shape.tiles(whole.tile) < _MOST_STREAM_K_WAVES * whole.device.processors and variant.tiles:
+    results = shape.gemms * shape.phases * shape.rows * shape.columns
+    if is_long and results < _MOST_STREAM_K_RESULTS * whole.device.processors and variant.tiles:
         yield variant
 
 

@@ -244,7 +244,6 @@ TILES = [
     ("bf16", WGMMA, RowSharingTile(160, 128, 2, 192, 2)),
     ("fp16", "implicit_gemm_fp16_halo", RowSharingTile(160, 32, 2, 128, 2)),
     ("fp32", WGMMA, RowSharingTile(96, 32, 2, 256, 2)),
-    ("fp16", "winograd_fused", FusedTile(96, 128, 2, 7)),
     ("bf16", "winograd_fused", FusedTile(128, 128, 2, 8)),
     ("fp16", "winograd_fused", FusedTile(160, 64, 1, 8)),
     ("tf32", "winograd_fused", FusedTile(96, 128, 1, 8)),
@@ -257,6 +256,14 @@ def test_tiles_that_small_problems_never_choose(monkeypatch, name, algorithm, ti
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
     # An odd number of blocks, so that a cluster has one with no rows.
     assert_as_predicted(((3, 128, 26, 8), (288, 128, 3, 3), {"padding": 1}), name, algorithm=algorithm)
+
+
+@pytest.mark.parametrize("width", [19, 14])
+@both_orders
+def test_fused_blocks_that_start_within_a_row(monkeypatch, width, channels_last):
+    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: FusedTile(96, 128, 2, width)))
+    case = (9, 64, 2 * width, width), (96, 64, 3, 3), {"padding": 1}
+    assert_as_predicted(case, "fp16", algorithm="winograd_fused", channels_last=channels_last)
 
 
 @pytest.mark.parametrize(
