@@ -58,13 +58,18 @@ def measure(layer: ProblemRecord, name: str, device: Device, options: argparse.N
     terms: dict[str, Any] = {"tolerance": tolerance, "constant_weights": not options.weights_as_inputs}
     plan = last.plan(is_channels_last=True, **terms)
     ours, tuning_seconds = {}, None
+
+    def tuned(case: Case, plan: gcv.Plan) -> gcv.Plan:
+        return plan.tune(case.inputs_of(plan), trials=options.trials)
+
     if options.tune:
         ours["untuned_seconds"], began = last.contender(plan), time.monotonic()
-        plan = plan.tune(last.inputs_of(plan))
+        plan = tuned(last, plan)
         tuning_seconds = time.monotonic() - began
     ours["seconds"] = last.contender(plan)
     if options.channels_first:
-        ours["channels_first_seconds"] = first.contender(first.plan(is_channels_last=False, **terms))
+        twin = first.plan(is_channels_last=False, **terms)
+        ours["channels_first_seconds"] = first.contender(tuned(first, twin) if options.tune else twin)
     errors = {key: relative_error(run(), expected) for key, run in ours.items()}
     if not all(error <= tolerance for error in errors.values()):
         raise WrongResultError(
@@ -125,9 +130,8 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each contender")
     parser.add_argument("--tune", action="store_true", help="tune each plan, and time the untuned one too")
-    parser.add_argument(
-        "--channels-first", action="store_true", help="time the untuned channels-first plan too"
-    )
+    parser.add_argument("--trials", type=int, help="candidates for each tuning; default: 8 seconds' worth")
+    parser.add_argument("--channels-first", action="store_true", help="time a channels-first plan too")
     parser.add_argument(
         "--weights-as-inputs", action="store_true", help="put the filter transforms on the clock"
     )

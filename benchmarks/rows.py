@@ -56,11 +56,7 @@ def summed_ratio(directions: Sequence[Sequence[Row]]) -> float:
 def summary(rows: Sequence[Row]) -> str:
     least = min(row.ratio for row in rows)
     parts = [f"geometric mean: {mean_ratio(rows):.2f} times the peer, at least {least:.2f}"]
-    if first := [
-        row.channels_first_seconds / (row.untuned_seconds or row.seconds)
-        for row in rows
-        if row.channels_first_seconds
-    ]:
+    if first := [row.channels_first_seconds / row.seconds for row in rows if row.channels_first_seconds]:
         parts.append(f"channels-first takes {statistics.geometric_mean(first):.2f} times as long")
     if untuned := [row.untuned_seconds / row.seconds for row in rows if row.untuned_seconds]:
         parts.append(f"untuned takes {statistics.mean(untuned):.2f} times as long")

@@ -40,7 +40,7 @@ def fit(options: argparse.Namespace) -> None:
     fitted_on, held_out = fitting.split(contests)
     if not held_out:
         raise ValueError(f"{options.file} has too few problems to judge a fit: measure with more --seconds")
-    fitted = fitting.fit(fitted_on, device)
+    fitted = fitting.fit(fitted_on, device, options.keep)
     print("", *report.lines(held_out, device, fitted), sep="\n")
     if options.out:
         hardware = device.name if device.is_gpu else str(device)
@@ -63,6 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = commands.add_parser("fit", help="fit the constants to measurements, and judge the fit")
     command.add_argument("file", type=Path, help="what `measure` wrote")
     command.add_argument("--out", type=Path, help="the device file to write, or to update")
+    command.add_argument(
+        "--keep", nargs="+", default=(), metavar="NAME", help="constants or sections not to fit"
+    )
     command.set_defaults(run=fit)
     options = parser.parse_args(arguments)
     try:

@@ -1,14 +1,14 @@
 """Robust least squares on the logarithm of each node's time, and of each candidate's beside its rivals'."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from benchmarks.calibrate.constants import constants_of, with_constants
-from benchmarks.calibrate.samples import Contest, Sample
+from benchmarks.calibrate.samples import Contest, Sample, shares_of
 from graphconv.core.devices import Device
 
 Vector = NDArray[np.float64]
@@ -24,6 +24,7 @@ _LONG_SECONDS = 1e-4
 _ORDER_WEIGHT, _RIVALRY = 2.0, 2.0
 _SHARES = ("idleness", "dot_efficiency", "fp32_speed")  # which cannot pass 1
 _MOST_EVALUATIONS = 25
+_NUDGE = 1e-4
 _HELD_OUT_EVERY = 4
 
 
@@ -39,10 +40,18 @@ def log_errors(samples: Sequence[Sample], device: Device) -> Vector:
     return np.log(np.divide(predicted, [seconds for sample in samples for seconds in sample.node_seconds]))
 
 
-def fit(contests: Sequence[Contest], device: Device) -> Device:
-    """Each constant is scaled by a factor. It stays as it is if it is zero, or if no time depends on it."""
+def fit(contests: Sequence[Contest], device: Device, kept: Collection[str] = ()) -> Device:
+    """Each constant is scaled by a factor. It stays as it is if it is zero, or if no time depends on it.
+
+    So do the constants and the sections that are `kept`.
+    """
+    constants = constants_of(device)
+    if unknown := set(kept) - {*constants, *map(_section, constants)}:
+        raise ValueError(f"{device} has no constant or section {min(unknown)!r} to keep")
     samples = [sample for contest in contests for sample in contest]
-    start = {name: value for name, value in constants_of(device).items() if value}
+    start = {
+        name: value for name, value in constants.items() if value and {name, _section(name)}.isdisjoint(kept)
+    }
 
     def device_at(log_factors: Vector) -> Device:
         values = zip(start.items(), log_factors.tolist(), strict=True)
@@ -52,12 +61,22 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
     weights /= np.linalg.norm(weights)
     owners = np.repeat(np.arange(len(samples)), [len(sample.node_seconds) for sample in samples])
     measured = np.concatenate([sample.node_seconds for sample in samples])
-    order_errors = _order_errors(contests)
+    order_errors, parts = _order_errors(contests), _Parts(samples, device)
+
+    def residuals_of(predicted: Vector, log_factors: Vector) -> Vector:
+        errors, order = _softened(np.log(predicted / measured)), order_errors(_sums(owners, predicted))
+        return np.concatenate([weights * errors, _ORDER_WEIGHT * order, _PULL * log_factors])
 
     def residuals(log_factors: Vector) -> Vector:
-        errors = log_errors(samples, device_at(log_factors))
-        order = order_errors(np.bincount(owners, measured * np.exp(errors)))
-        return np.concatenate([weights * _softened(errors), _ORDER_WEIGHT * order, _PULL * log_factors])
+        return residuals_of(parts.seconds(device_at(log_factors)), log_factors)
+
+    def jacobian(log_factors: Vector) -> Vector:
+        predicted = parts.seconds(device_at(log_factors))
+        moved = [
+            residuals_of(parts.revised(predicted, name, device_at(nudged)), nudged)
+            for name, nudged in zip(start, log_factors + _NUDGE * np.eye(len(start)), strict=True)
+        ]
+        return np.transpose(moved - residuals_of(predicted, log_factors)) / _NUDGE
 
     # A bound at the start itself would leave the solver no room for its first step.
     highest = [
@@ -65,9 +84,39 @@ def fit(contests: Sequence[Contest], device: Device) -> Device:
     ]
     bounds = -math.log(_MOST_FACTOR), np.log(highest)
     solution = least_squares(
-        residuals, np.zeros(len(start)), bounds=bounds, ftol=1e-3, max_nfev=_MOST_EVALUATIONS
+        residuals, np.zeros(len(start)), jacobian, bounds=bounds, ftol=1e-3, max_nfev=_MOST_EVALUATIONS
     )
     return device_at(solution.x)
+
+
+class _Parts:
+    """The samples' steps. Each depends on few sections of the constants, which saves most predictions."""
+
+    def __init__(self, samples: Sequence[Sample], device: Device) -> None:
+        self._steps = [step for sample in samples for step in sample.steps]
+        self._owners = np.repeat(np.arange(len(self._steps)), [len(step.nodes) for step in self._steps])
+        constants, usual = constants_of(device), self.seconds(device)
+        self._dependants = {}
+        for section in {_section(name) for name in constants}:
+            scaled = {name: 1.5 * value for name, value in constants.items() if _section(name) == section}
+            changed = self.seconds(with_constants(device, scaled)) != usual
+            self._dependants[section] = np.unique(self._owners[changed])
+
+    def seconds(self, device: Device) -> Vector:
+        """Of each node."""
+        return np.array([seconds for step in self._steps for seconds in shares_of(step, device)])
+
+    def revised(self, seconds: Vector, constant: str, device: Device) -> Vector:
+        """The same, from the `seconds` of a device that differs in that constant alone."""
+        steps, seconds = self._dependants[_section(constant)], seconds.copy()
+        seconds[np.isin(self._owners, steps)] = [
+            each for index in steps for each in shares_of(self._steps[index], device)
+        ]
+        return seconds
+
+
+def _section(constant: str) -> str:
+    return constant.partition(".")[0]
 
 
 def _order_errors(contests: Sequence[Contest]) -> Callable[[Vector], Vector]:
@@ -80,15 +129,19 @@ def _order_errors(contests: Sequence[Contest]) -> Callable[[Vector], Vector]:
 
     def of(predicted: Vector) -> Vector:
         errors = np.log(predicted / measured)
-        shared = np.bincount(problems, errors * weights**2) / np.bincount(problems, weights**2)
-        return weights * _softened(errors - shared[problems])
+        shared = _sums(problems, errors * weights**2) / _sums(problems, weights**2)
+        return np.asarray(weights * _softened(errors - shared[problems]))
 
     return of
 
 
+def _sums(owners: NDArray[np.int_], values: Vector) -> Vector:
+    return np.bincount(owners, values).astype(np.float64)
+
+
 def _softened(errors: Vector) -> Vector:
     """SciPy's own robust losses would also weaken the pull towards the current values."""
-    return errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR)))
+    return np.asarray(errors * np.sqrt(2 / (1 + np.hypot(1, errors / _USUAL_ERROR))))
 
 
 def _weights(sample: Sample) -> Vector:

@@ -31,7 +31,7 @@ class Sample(NamedTuple):
         return sum(step.seconds(device) for step in self.steps)
 
     def predicted_node_seconds(self, device: Device) -> list[float]:
-        return [seconds for step in self.steps for seconds in _shares(step, device)]
+        return [seconds for step in self.steps for seconds in shares_of(step, device)]
 
 
 Contest = list[Sample]  # the candidates of one problem
@@ -64,7 +64,7 @@ def without_timers(trial: Trial, steps: Sequence[Step]) -> list[float]:
     ]
 
 
-def _shares(step: Step, device: Device) -> list[float]:
+def shares_of(step: Step, device: Device) -> list[float]:
     """A step's predicted time, shared between its nodes as a profile shares the measured one."""
     whole = step.seconds(device)
     if len(step.nodes) == 1:

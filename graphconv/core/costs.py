@@ -9,10 +9,12 @@ class StreamingCosts(NamedTuple):
     value_transposing_flops: float
     value_gathering_flops: float
     value_summing_flops: float
+    scattered_store_seconds: float
 
 
 class GpuWinogradCosts(NamedTuple):
     transposing_load_flops: float
+    transposing_tile_loads: float
     transposing_store_flops: float
     thread_flops: float
     position_flops: float
@@ -54,6 +56,7 @@ class DirectCosts(NamedTuple):
     channels_first_factor: float
     integer_factor: float
     result_instructions: float
+    weight_instructions: float
 
 
 class SlidingCosts(NamedTuple):
@@ -99,13 +102,14 @@ class HopperCosts(NamedTuple):
     shortest_halo_cycles: float
     copy_cycles_per_byte: float
     shortest_line_bytes: float
+    issue_cycles: float
+    crowding: float
     ragged_bytes: float
     misaligned_bytes: float
     promotion_cycles_per_sum: float
     row_line_factor: float
     gathered_line_factor: float
     deep_line_factor: float
-    unshared_line_factor: float
     multicast_line_factor: float
     weights_axis_factor: float
     planar_line_factor: float
@@ -141,6 +145,9 @@ class ResidentCosts(NamedTuple):
     turned_row_lines: float
     reread_share: float
     filter_byte_cycles: float
+    filter_line_cycles: float
+    latency_cycles: float
+    misaligned_line_cycles: float
     start_cycles: float
 
 

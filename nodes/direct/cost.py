@@ -11,7 +11,7 @@ from graphconv.core.sizes import ceil_div, round_up
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.direct.sliding_grid import THREADS, SlidingGrid
 from graphconv.nodes.launch import geometry
-from graphconv.nodes.launch.launches import WARP
+from graphconv.nodes.launch.launches import SECTOR_BYTES, WARP
 
 if TYPE_CHECKING:
     from graphconv.nodes.direct.direct import DirectNode, VecSizes
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphconv.nodes.direct.stem import StemGrid
     from graphconv.nodes.direct.words import Grid
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_LINE_BYTES = 128
 _MERGED_LINES = 10
 _PRODUCT_FLOPS = 2 * 16 * 8 * 16  # of 16 bits. One of TF32 takes as long.
 
@@ -40,7 +40,11 @@ def weight_gradient_seconds(
     problem = node.problem
     slowdown = 1 if problem.x.channels_last else device.gpu_costs.direct.channels_first_factor
     steps = problem.y.size / problem.y.shape[1] / node.writer.splits / points_per_step
-    return _direct_seconds(node, slowdown * _instructions(vec_size, device), steps, device)
+    stores = device.gpu_costs.direct.weight_instructions / (steps * points_per_step)
+    seconds = _direct_seconds(node, slowdown * _instructions(vec_size, device) + stores, steps, device)
+    # Neighbouring threads have neighbouring output channels, as only partial results do.
+    scattered = problem.w.size * (node.writer.splits == 1) / device.processors
+    return seconds + scattered * device.gpu_costs.streaming.scattered_store_seconds
 
 
 def with_traffic(node: DirectNode, on_chip_seconds: float, device: Device) -> float:
@@ -68,7 +72,7 @@ def sliding_seconds(grid: SlidingGrid, bytes_moved: int, device: Device) -> floa
 
     # Sectors that a store leaves unfilled are slow, unless the next ones fill them while they are cached.
     lines = grid.spread(_LINE_BYTES)
-    unfilled = max(grid.spread(_SECTOR_BYTES) - WARP * stored / _SECTOR_BYTES, 0)
+    unfilled = max(grid.spread(SECTOR_BYTES) - WARP * stored / SECTOR_BYTES, 0)
     store_seconds = costs.line_seconds * lines + costs.sector_seconds * unfilled
     if tile.rows == 1 and stored >= 4 and lines <= _MERGED_LINES:
         store_seconds *= min(bytes_moved / device.cache_bytes, 1) ** 2
@@ -111,7 +115,7 @@ def _words_seconds(
         # A tile's rows are short runs of bytes, whose first and last sectors it may share with others.
         row_bytes, tile_bytes = y.shape[-1] * y.dtype.itemsize, grid.tile.block_width * y.dtype.itemsize
         runs = ceil_div(row_bytes, tile_bytes)
-        shared = (runs - 0.5) * (1 - math.gcd(row_bytes, tile_bytes, _SECTOR_BYTES) / _SECTOR_BYTES)
+        shared = (runs - 0.5) * (1 - math.gcd(row_bytes, tile_bytes, SECTOR_BYTES) / SECTOR_BYTES)
         uncached = min(bytes_moved / device.cache_bytes, 1)
         moved += (
             y.nbytes / row_bytes * uncached * (costs.run_bytes * runs + costs.shared_sector_bytes * shared)

@@ -10,6 +10,7 @@ from graphconv.core.sizes import ceil_div
 from graphconv.core.tensors import TensorSpec
 from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.config import STAGE_TERMS, GemmConfig
+from graphconv.nodes.launch.launches import SECTOR_BYTES
 
 if TYPE_CHECKING:
     from graphconv.nodes.gemm.batched_gemm import BatchedGemm
@@ -23,7 +24,17 @@ def batched_gemm_seconds(gemm: BatchedGemm, units: int, device: Device) -> float
 
 def implicit_gemm_node_seconds(node: ImplicitGemm, shape: GemmShape, device: Device) -> float:
     on_chip = implicit_gemm_seconds(shape, node.config, device, split_operands=node.split_operands)
+    if shape.terms_apart:
+        on_chip += scattering_seconds(node.writer.result.spec, shape.blocks(node.config), device)
     return overlapped(on_chip, node.bytes_moved / device.bandwidth)
+
+
+def scattering_seconds(dw: TensorSpec, blocks: int, device: Device) -> float:
+    """What it adds to store a weight gradient tap by tap, where the taps of a channel lie side by side."""
+    if dw.channels_last:
+        return 0.0
+    sectors = dw.size * min(dw.byte_strides[1] / SECTOR_BYTES, 1)
+    return sectors / min(blocks, device.processors) * device.gpu_costs.streaming.scattered_store_seconds
 
 
 def implicit_gemm_seconds(

@@ -110,6 +110,12 @@ class GemmTile(Tile):
         sharers = self.sharers[0]
         return round_up(self.block_rows + halo, _SWIZZLE_LINES * sharers if sharers > 1 else 1) // sharers
 
+    @property
+    def holds_planar_rows(self) -> bool:
+        """They pass through registers. Three consumers leave the producer too few for its copies."""
+        values = self.block_rows * (self.block_columns + self.line_bytes // 4) // (2 * WARPGROUP)
+        return self.consumers == 2 and values <= _MOST_VALUES_PER_THREAD[2]
+
     def is_valid(self, form: StageForm) -> bool:
         return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)
 

@@ -14,8 +14,9 @@ from graphconv.nodes.cost import overlapped
 from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper.config import FusedTile, GemmTile, RowsTile, StreamKTile, Tile
 from graphconv.nodes.hopper.fused_grid import TILE_OUTPUTS, FusedGrid, cluster_tiles, upright
-from graphconv.nodes.hopper.sectors import SECTOR_BYTES, Runs, is_planar
+from graphconv.nodes.hopper.sectors import Runs, is_planar
 from graphconv.nodes.launch.cuda_printer import instruction_count
+from graphconv.nodes.launch.launches import SECTOR_BYTES
 
 if TYPE_CHECKING:
     from graphconv.nodes.base import Node
@@ -42,10 +43,8 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
         points = tile.line_bytes / shape.term_bytes
         row_factor = costs.planar_line_factor + costs.planar_copy_lines * points / shape.copied_points
     rows = (tile.block_rows + shape.halo) / shape.stage_taps / side_by_side * row_factor
-    # Blocks that read the same lines at the same time are served together. Under stream-K few do.
-    columns = tile.block_columns * (costs.unshared_line_factor if isinstance(tile, StreamKTile) else 1)
-    lines = rows + columns / stacked + columns * (stacked - 1) * costs.multicast_line_factor
-    stage = _stage_cycles(kernel, shape, tile, lines, costs)
+    lines = rows + tile.block_columns * (1 / stacked + (stacked - 1) * costs.multicast_line_factor)
+    stage = _stage_cycles(kernel, shape, tile, lines, device)
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )
@@ -63,7 +62,7 @@ def weights_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, devi
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_weights
     lines = tile.block_rows + tile.block_columns * (1 + shape.gathered_axes * costs.weights_axis_factor)
     store = tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
-    cycles = shape.stage_count(tile) * _stage_cycles(kernel, shape, tile, lines, costs) + store
+    cycles = shape.stage_count(tile) * _stage_cycles(kernel, shape, tile, lines, device) + store
     return _seconds(kernel, shape.tiles(tile), cycles, tile, device)
 
 
@@ -77,7 +76,7 @@ def rows_seconds(
         costs.deep_line_factor if grid.tiling.three_axes[0].pieces > 1 else 1
     )
     rows = (tile.block_rows + shape.halo) / shape.stage_taps / tile.cluster * row_factor
-    stage = _stage_cycles(kernel, shape, tile, rows + tile.block_columns, costs)
+    stage = _stage_cycles(kernel, shape, tile, rows + tile.block_columns, device)
     if tile.is_crowded(shape.halves, transform.outputs):
         result_bytes += (result_bytes - grid.problem.y.dtype.itemsize) * costs.crowded_store_share
     joins = costs.row_join_cycles + costs.row_pair_cycles * ((transform.size - 1) // 2)
@@ -129,8 +128,11 @@ def resident_seconds(
     applied += grid.plane_stages * grid.turned_bytes / grid.term_bytes * costs.turning_cycles
     # Of a channels-first patch the copy engine takes each row of each channel by itself.
     copied = lines + costs.turned_row_lines * grid.landed[0] * grid.terms * grid.turns_patches
+    line = costs.line_cycles + costs.misaligned_line_cycles * (
+        grid.terms * grid.term_bytes % SECTOR_BYTES > 0
+    )
     # For one plane of a tile: what the consumers must do in turn, and what each can do beside the others.
-    shared = overlapped(products * columns * costs.column_cycles + applied, copied * costs.line_cycles)
+    shared = overlapped(products * columns * costs.column_cycles + applied, copied * line)
     shared += tile.block_rows * tile.block_columns * result_bytes * costs.store_cycles_per_byte
     stage = costs.stage_cycles + costs.turning_stage_cycles * grid.turns_patches
     own = costs.plane_cycles + grid.plane_stages * stage + applied
@@ -139,9 +141,13 @@ def resident_seconds(
     consumers = min(tile.consumers, block_strips)
     planes = grid.y_size[0] / ceil_div(grid.y_size[0], grid.strip_planes) + grid.taps[0] - 1
     planes = min(planes, grid.arranged(grid.problem.x.shape[2:], 1)[0])  # those of padding are skipped
-    on_chip = block_strips / consumers * planes * overlapped(consumers * shared, shared + own)
+    waits = grid.plane_stages * costs.latency_cycles / (grid.stages - 1)
+    on_chip = (
+        block_strips / consumers * planes * overlapped(consumers * shared, overlapped(shared + own, waits))
+    )
     again = max(strips * planes * lines * tile.line_bytes - grid.x_bytes, 0) * costs.reread_share
-    cycle, start = _cycle_seconds(device), costs.start_cycles + grid.filter_bytes * costs.filter_byte_cycles
+    filter_byte = costs.filter_byte_cycles + costs.filter_line_cycles / tile.line_bytes
+    cycle, start = _cycle_seconds(device), costs.start_cycles + grid.filter_bytes * filter_byte
     start += costs.turning_start_cycles * grid.turns_patches
     return overlapped(on_chip * cycle, (bytes_moved + again) / device.bandwidth) + start * cycle
 
@@ -187,12 +193,25 @@ def _columns_with_rows(columns: int, costs: HopperCosts) -> float:
 
 
 def _stage_cycles(
-    kernel: HopperKernelCosts, shape: StackShape, tile: GemmTile, lines: float, costs: HopperCosts
+    kernel: HopperKernelCosts, shape: StackShape, tile: GemmTile, lines: float, device: Device
 ) -> float:
     """For one tap. The copies take as long as that many lines of weights, for each half."""
+    costs, (side_by_side, stacked) = device.gpu_costs.hopper, tile.sharers
     terms = tile.line_bytes / 2 * (2 * shape.halves - 1)
     products = tile.block_rows * _columns_with_rows(tile.block_columns, costs) * terms / _PRODUCTS_PER_CYCLE
-    copies = shape.halves * lines * _line_cycles(shape.tap_bytes, tile, costs)
+    busy = (
+        1 if isinstance(tile, StreamKTile) else min(shape.tiles(tile) * tile.cluster / device.processors, 1)
+    )
+    fetching = (
+        lines
+        * _line_cycles(shape.tap_bytes, tile, costs)
+        * (1 + costs.crowding * busy)
+        / (1 + costs.crowding)
+    )
+    issued = (tile.block_rows + shape.halo) / shape.stage_taps / side_by_side + min(
+        tile.block_columns, shape.columns
+    ) / stacked
+    copies = shape.halves * overlapped(fetching, issued * costs.issue_cycles)
     promoted = 0 if isinstance(tile, RowsTile) else (shape.halves - 1) * tile.block_rows * tile.block_columns
     return (
         overlapped(products * kernel.product, copies)

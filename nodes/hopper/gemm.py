@@ -262,5 +262,6 @@ class GemmStack:
             self.destination,
             tile,
             shares.blocks,
+            declarations="",
             **pointers,
         )

@@ -11,6 +11,7 @@ from graphconv.core.problems import ConvProblem
 from graphconv.core.sizes import ceil_div, round_up
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Memory, Span
+from graphconv.nodes.gemm.cost import scattering_seconds
 from graphconv.nodes.gemm.implicit_gemm import ImplicitGemmNode
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import RUN_POINTS, SWIZZLE_PERIOD, GradientTile
@@ -130,6 +131,7 @@ class PatchWeightGradient(ImplicitGemmNode):
 
     def seconds(self, units: int, device: Device) -> float:
         on_chip = cost.patch_gradient_seconds(self.grid, self.writer.splits, device)
+        on_chip += scattering_seconds(self.writer.result.spec, math.prod(self.grid.channel_blocks), device)
         return cost.with_traffic(self, units, on_chip, device)
 
     def run_reference(self, memory: Memory, span: Span) -> None:

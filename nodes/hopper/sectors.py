@@ -7,9 +7,9 @@ import math
 from typing import NamedTuple
 
 from graphconv.core.tensors import TensorSpec
+from graphconv.nodes.launch.launches import SECTOR_BYTES
 from graphconv.nodes.launch.vectors import point_run
 
-SECTOR_BYTES = 32
 # A warpgroup stores its rows together: see cuda_kernels/hopper/hopper_planes.cuh.
 _STORED_ROWS = 64
 

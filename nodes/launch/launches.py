@@ -14,6 +14,7 @@ from graphconv.nodes.launch.tensor_maps import TensorMap
 from graphconv.numerics.winograd.domains import LARGEST_EXPONENT, RANGE_BITS
 
 WARP = 32
+SECTOR_BYTES = 32  # the least that L2 reads or writes
 
 # Kernels count rows, blocks and 16-byte chunks in 32 bits, with room for a last block that overshoots.
 INDEX_LIMIT = 2**31 - 2**20

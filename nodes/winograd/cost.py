@@ -10,7 +10,6 @@ from graphconv.nodes.cost import overlapped, streaming_seconds
 from graphconv.nodes.launch.launches import WARP
 
 if TYPE_CHECKING:
-    from graphconv.nodes.base import Buffer
     from graphconv.nodes.winograd.between import WinogradBetween
     from graphconv.nodes.winograd.input_transform import WinogradInput
     from graphconv.nodes.winograd.output_transform import WinogradOutput
@@ -22,12 +21,11 @@ def input_seconds(node: WinogradInput, units: int, device: Device) -> float:
     share = units / node.extent
     extra = 0.0
     if node.transposes:
+        costs, tiles = device.gpu_costs.winograd, node.tiling.tiles * node.tiling.pieces
         loads = (
-            node.tiling.tiles * node.tiling.pieces * node.tiling.positions / node.transposing_blocks.resident
+            tiles * (node.tiling.positions + costs.transposing_tile_loads) / node.transposing_blocks.resident
         )
-        extra += _transposing_seconds(
-            loads * device.gpu_costs.winograd.transposing_load_flops, node.x, device
-        )
+        extra += _transposing_seconds(loads * costs.transposing_load_flops, node.columns, device)
     if node.prologue.changes_values:
         extra += device.gpu_costs.winograd.prologue_passes * node.x.spec.nbytes / device.bandwidth
     threads = 0 if node.transposes else units * node.pieces * round_up(node.columns // node.vec_size, WARP)
@@ -48,7 +46,7 @@ def output_seconds(node: WinogradOutput, units: int, device: Device) -> float:
     if not node.y.spec.channels_last:
         stores = node.tiling.tiles * node.tiling.tile_outputs // node.run
         extra = _transposing_seconds(
-            stores * device.gpu_costs.winograd.transposing_store_flops, node.y, device
+            stores * device.gpu_costs.winograd.transposing_store_flops, node.y.spec.shape[1], device
         )
     _, groups, _, columns = node.m.spec.shape
     threads = units * round_up(groups * columns // node.vec_size, WARP) if node.y.spec.channels_last else 0
@@ -78,5 +76,5 @@ def _transform_seconds(node: WinogradStage, units: int, threads: int, device: De
     return overlapped(overlapped(streaming_seconds(node, units, device), flops / device.fp32_flops), latency)
 
 
-def _transposing_seconds(channel_flops: float, tensor: Buffer, device: Device) -> float:
-    return channel_flops * round_up(tensor.spec.shape[1], 2 * WARP) / device.fp32_flops
+def _transposing_seconds(channel_flops: float, channels: int, device: Device) -> float:
+    return channel_flops * round_up(channels, 2 * WARP) / device.fp32_flops

@@ -78,6 +78,18 @@ def test_a_fit_recovers_changed_constants(tmp_path, device, factors):
         )
 
 
+def test_kept_constants_stay_as_they_are(tmp_path):
+    write_synthetic(
+        tmp_path / "times", GPU, scaled(GPU, {"streaming.launch_seconds": 2}), problems=2, noise=0
+    )
+    contests, before = contests_of(records.read(tmp_path / "times")), GPU.gpu_costs
+    after = fitting.fit(contests, GPU, ["hopper", "streaming.efficiency"]).gpu_costs
+    assert (after.hopper, after.streaming.efficiency) == (before.hopper, before.streaming.efficiency)
+    assert after.streaming.launch_seconds > 1.2 * before.streaming.launch_seconds
+    with pytest.raises(ValueError, match="no constant or section 'hoper'"):
+        fitting.fit(contests, GPU, ["hoper"])
+
+
 def test_regret_is_zero_only_for_constants_that_choose_the_fastest(tmp_path):
     truth = scaled(GPU, {"hopper_resident.start_cycles": 100})
     write_synthetic(tmp_path / "times", GPU, truth, problems=6)

@@ -122,10 +122,8 @@ def gemm_tiles(
     lines = tuple(line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros, most=3 if shape.halo else 2))
     may_share_rows = shape.phases == 1 and not shape.copied_points
     tiles = _valid_gemm_tiles(shape.columns, lines, shape.form, may_share_rows, device)
-    if (
-        shape.copied_points
-    ):  # beside three consumers, the threads' copies of unaligned planes take twice as long
-        tiles = [tile for tile in tiles if tile.consumers == 2]
+    if shape.copied_points:
+        tiles = [tile for tile in tiles if tile.holds_planar_rows]
     return sorted(tiles, key=lambda tile: cost.gemm_seconds(shape, tile, result_bytes, device))
 
 

@@ -23,7 +23,7 @@ from graphconv.solvers.implicit_gemm.patch_weights import patch_weights_variants
 from graphconv.solvers.implicit_gemm.resident import resident_variants
 from graphconv.solvers.operands.packing import FORMS, OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.operands.rearranging import swapped_filters
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
 
 _TILES = (
     GemmConfig(128, 128, 64, 64),
@@ -115,7 +115,8 @@ class ImplicitGemmVariant(Variant):
         left, left_steps = prepare_operand(
             conv, roles[0], first, self.form, device, groups=problem.groups, one_scale=shape.terms_apart
         )
-        writer, total = split_writer(conv, config.splits)
+        order = channels_last_order(problem) if shape.terms_apart else None
+        writer, total = split_writer(conv, config.splits, order)
         gemm = ImplicitGemm(
             operation=conv.operation,
             problem=problem,
@@ -164,13 +165,14 @@ class GpuImplicitGemm(Solver):
 def ranked_configs(problem: ConvProblem, device: Device, form: OperandForm) -> list[GemmConfig]:
     """The valid configurations, from the one that the cost model expects to be the fastest."""
     shape, split_operands = GemmShape.of(problem), form is OperandForm.SPLIT
-    return sorted(
-        _configs(problem, device, form),
-        key=lambda config: (
-            cost.implicit_gemm_seconds(shape, config, device, split_operands=split_operands)
-            + cost.split_sum_seconds(problem.result, config.splits, device)
-        ),
-    )
+
+    def seconds(config: GemmConfig) -> float:
+        finish = cost.split_sum_seconds(problem.result, config.splits, device)
+        if shape.terms_apart and config.splits == 1:
+            finish = cost.scattering_seconds(problem.result, shape.blocks(config), device)
+        return cost.implicit_gemm_seconds(shape, config, device, split_operands=split_operands) + finish
+
+    return sorted(_configs(problem, device, form), key=seconds)
 
 
 def _configs(problem: ConvProblem, device: Device, form: OperandForm) -> Iterator[GemmConfig]:

@@ -28,7 +28,7 @@ from graphconv.solvers.base import ConvBuffers, Variant
 from graphconv.solvers.cost.hopper_tiles import BLOCK_ROWS, TiledVariant
 from graphconv.solvers.implicit_gemm.hopper import wgmma_error
 from graphconv.solvers.operands.packing import FORMS, OperandForm, prepare_operand
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
 
 _WAVES = (0, 1, 2, 3, 4)
 
@@ -69,7 +69,7 @@ class HopperWeightsVariant(TiledVariant[WeightsTile]):
         dy, dy_steps = prepare_operand(conv, "y", conv.y, form, device, groups=problem.groups, one_scale=True)
         x, x_steps = prepare_operand(conv, "x", conv.x, form, device, groups=problem.groups, one_scale=True)
         splits = useful_splits(problem, max(in_flight, _fewest_splits(problem)))
-        writer, total = split_writer(conv, splits, order=_channels_last(problem).order)
+        writer, total = split_writer(conv, splits, channels_last_order(problem))
         gemm = HopperWeightGradient(
             operation=conv.operation,
             problem=problem,
@@ -92,13 +92,10 @@ def hopper_weights_variants(problem: ConvProblem, device: Device) -> Iterator[Va
         yield from (HopperWeightsVariant(problem, device, form) for form in FORMS[problem.x.dtype])
 
 
-def _channels_last(problem: ConvProblem) -> TensorSpec:
-    return TensorSpec.activations(problem.w.shape, problem.w.dtype, channels_last=True)
-
-
 def _fewest_splits(problem: ConvProblem) -> int:
     """The kernel writes channels-last, so for another order the sum of its parts must turn them."""
-    for_order = 1 if _channels_last(problem).lies_like(problem.w.strides) else 2
+    channels_last = TensorSpec.activations(problem.w.shape, problem.w.dtype, channels_last=True)
+    for_order = 1 if channels_last.lies_like(problem.w.strides) else 2
     return max(for_order, ceil_div(all_stages(problem) * PANEL, MOST_TERMS_PER_SPLIT))
 
 

@@ -21,7 +21,7 @@ from graphconv.solvers.base import ConvBuffers, Variant
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from graphconv.solvers.implicit_gemm.hopper import wgmma_error
 from graphconv.solvers.operands.packing import OperandForm, prepare_operand
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
 
 _CHANNELS = (32, 64)
 _CONSUMERS = (2, 3)
@@ -72,8 +72,7 @@ class PatchWeightsVariant(TiledVariant[GradientTile]):
             prepare_operand(conv, role, tensor, self.form, self.device, groups=1, one_scale=True)
             for role, tensor in (("y", conv.y), ("x", conv.x))
         )
-        order = (0, *range(2, 2 + self.problem.rank), 1)
-        writer, total = split_writer(conv, _splits(grid, in_flight), order=order)
+        writer, total = split_writer(conv, _splits(grid, in_flight), channels_last_order(self.problem))
         gemm = PatchWeightGradient(
             operation=conv.operation,
             problem=self.problem,

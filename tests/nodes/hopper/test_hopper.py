@@ -258,11 +258,23 @@ def test_tiles_that_small_problems_never_choose(monkeypatch, name, algorithm, ti
     assert_as_predicted(((3, 128, 26, 8), (288, 128, 3, 3), {"padding": 1}), name, algorithm=algorithm)
 
 
+def test_a_block_outlasts_the_releases_that_stores_hold_up(monkeypatch):
+    """A release that finds its block gone fails the launch. That is rare, even with a short sum."""
+    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: RowSharingTile(128, 128, 2, 192, 2)))
+    x = normal((64, 128, 28, 28), "bfloat16", channels_last=True)
+    plan = gcv.plan(conv_graph(x, normal((512, 128, 1, 1), "bfloat16")), device="cuda", algorithm=WGMMA)
+    feed = {"x": to_torch(x, "cuda")}
+    first = plan.run(feed)["y"]
+    for _ in range(30_000):
+        last = plan.run(feed)["y"]
+    assert torch.equal(first, last)
+
+
 @pytest.mark.parametrize("width", [19, 14])
 @both_orders
 def test_fused_blocks_that_start_within_a_row(monkeypatch, width, channels_last):
-    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: FusedTile(96, 128, 2, width)))
-    case = (9, 64, 2 * width, width), (96, 64, 3, 3), {"padding": 1}
+    monkeypatch.setattr(TiledVariant, "tile", property(lambda _: FusedTile(128, 128, 2, width)))
+    case = (9, 64, 2 * width, width), (128, 64, 3, 3), {"padding": 1}
     assert_as_predicted(case, "fp16", algorithm="winograd_fused", channels_last=channels_last)
 
 
