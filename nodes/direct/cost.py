@@ -40,7 +40,7 @@ def weight_gradient_seconds(
     problem = node.problem
     slowdown = 1 if problem.x.channels_last else device.gpu_costs.direct.channels_first_factor
     steps = problem.y.size / problem.y.shape[1] / node.writer.splits / points_per_step
-    stores = device.gpu_costs.direct.weight_instructions / (steps * points_per_step)
+    stores = device.gpu_costs.direct.weight_instructions / max(steps * points_per_step, 1)
     seconds = _direct_seconds(node, slowdown * _instructions(vec_size, device) + stores, steps, device)
     # Neighbouring threads have neighbouring output channels, as only partial results do.
     scattered = problem.w.size * (node.writer.splits == 1) / device.processors

@@ -182,3 +182,15 @@ def assert_compiles_well(step):
     assert " 0 bytes spill stores" in log
     assert "Performance Loss" not in log
     assert "is injected" not in log
+
+
+@pytest.mark.parametrize("groups", [1, 4, 64])
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_an_empty_batch_has_a_finite_price_in_every_direction(groups, channels_last):
+    graph, shape, geometry = gcv.Graph(), (0, 64, 14, 14), {"padding": 1, "groups": groups}
+    x, dy = (graph.input(name, shape, "bfloat16", channels_last=channels_last) for name in ("x", "dy"))
+    w = graph.input("w", (64, 64 // groups, 3, 3), "bfloat16")
+    graph.output("y", graph.conv(x, w, **geometry))
+    graph.output("dx", graph.conv_backward_data(dy, w, shape, **geometry))
+    graph.output("dw", graph.conv_backward_weights(x, dy, w.shape, **geometry))
+    assert 0 < gcv.plan(graph, device="h100")._schedule.seconds < math.inf
