@@ -9,18 +9,12 @@ import torch.nn.functional as F
 import graphconv as gcv
 from graphconv.core.dtypes import DType
 from tests.harness import CLASSES, conv_error, conv_graph, laid_out
+from tests.pretrained import resnet_weights
 
 pytestmark = pytest.mark.pretrained
 
 # Activations after a ReLU have long tails, and each error follows the size of its own result or tile.
 LARGEST_OVER_L2 = 30
-
-
-def pretrained_weights():
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-
-    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
 def photograph():
@@ -36,7 +30,7 @@ def photograph():
 @functools.cache
 def layers():
     """The input and the weight of each stride-1 3×3 convolution, by name."""
-    weights, found = pretrained_weights(), {}
+    weights, found = resnet_weights(18), {}
 
     def conv_norm(x, conv, norm, stride=1):
         w = weights[f"{conv}.weight"]

@@ -8,9 +8,6 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.torch import load_file
 from skimage import data
 from torch import nn
 
@@ -21,6 +18,7 @@ from graphconv.graph import snapshot
 from graphconv.verification.measurement import measure_error
 from tests.harness import normal, run_poisoned
 from tests.planning.memory.test_packing import live_peak
+from tests.pretrained import resnet_weights
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +39,7 @@ def photographs():
 def pretrained(layers, folder):
     """ResNet-18 comes from the new exporter, with external data, and ResNet-50 from the old one."""
     model = models.ResNet(layers).eval()
-    model.load_state_dict(load_file(hf_hub_download(f"timm/resnet{layers}.a1_in1k", "model.safetensors")))
+    model.load_state_dict(resnet_weights(layers))
     path = models.export(model, torch.zeros(3, 3, 224, 224), folder / f"{layers}.onnx", dynamo=layers == 18)
     (logits,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
         None, {"x": photographs()}
@@ -56,10 +54,7 @@ def pretrained(layers, folder):
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("float16", 1e-2), ("bfloat16", 6e-2)])
 @pytest.mark.parametrize("layers", [18, 50])
 def test_pretrained_resnets_give_onnx_runtimes_logits(device, layers, dtype, bound, folder):
-    try:
-        path, expected = pretrained(layers, folder)
-    except LocalEntryNotFoundError:
-        pytest.skip("the weights are not cached, and the model hub cannot be reached")
+    path, expected = pretrained(layers, folder)
     x = photographs().astype(DType(dtype).numpy)
     plan = gcv.plan(gcv.from_onnx(path, input_shapes={"x": x.shape}, dtype=dtype), device=device)
     (logits,) = run_poisoned(plan, {"x": x}, device).values()
