@@ -22,8 +22,8 @@ from graphconv.planning.selection.ranking import cheapest_first
 
 # Tiles are tried while they make the forward pass at most this much slower than its fastest variant.
 _MOST_TILES, _MOST_SLOWNESS = 3, 1.25
-# Of the time of both passes. Less is within the cost model's error, and not worth any memory.
-_LEAST_GAIN = 0.03
+# Of the predicted time of both passes. Layers predicted to gain less gained nothing when measured.
+_LEAST_GAIN = 0.02
 # The errors are predicted for the transforms as they are, so mirrored ones must err hardly more.
 _MOST_MIRRORED_ERROR = 1.03
 
