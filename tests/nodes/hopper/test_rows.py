@@ -9,7 +9,7 @@ from graphconv.nodes.hopper.config import RowsTile
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from graphconv.verification.measurement import measure_error
 from graphconv.verification.reference import evaluate
-from tests.harness import CLASSES, assert_matches_reference, conv_graph, normal
+from tests.harness import CLASSES, assert_matches_reference, assert_within, conv_graph, normal
 from tests.nodes.hopper.graphs import outputs_of, plan_for, simulated_and_real
 from tests.nodes.hopper.test_launches import H100, check_steps
 
@@ -56,9 +56,10 @@ def convolved(gpu, x_shape, w_shape, options, accuracy="fp16", *, outputs=4, cha
 
 def assert_as_predicted(*arguments, **options):
     graph, x, y, predicted = convolved(*arguments, **options)
-    error = measure_error(y, evaluate(snapshot(graph), {"x": x})["y"]).l2
+    error = measure_error(y, evaluate(snapshot(graph), {"x": x})["y"])
+    assert_within(error, 1.15 * predicted)
     # The simulator's sums do not drift, which is most of what split operands lose.
-    assert 0.5 * predicted * (predicted > 1e-4) <= error <= 1.15 * predicted
+    assert error.l2 >= 0.5 * predicted * (predicted > 1e-4)
 
 
 @pytest.mark.parametrize("name", GEOMETRIES)
