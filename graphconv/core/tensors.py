@@ -17,6 +17,10 @@ _MOST_ELEMENTS = 2**60
 POINTER_ALIGNMENT = 16
 
 
+def channels_last_order(axes: int) -> Shape:
+    return 0, *range(2, axes), 1
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """Shapes are channels-first. Strides count elements and say how memory lies."""
@@ -37,7 +41,7 @@ class TensorSpec:
 
     @classmethod
     def activations(cls, shape: Sequence[int], dtype: DType, *, channels_last: bool) -> "TensorSpec":
-        order = (0, *range(2, len(shape)), 1) if channels_last and len(shape) > 2 else None
+        order = channels_last_order(len(shape)) if channels_last and len(shape) > 2 else None
         return cls.dense(shape, dtype, order)
 
     @property

@@ -37,12 +37,12 @@ def with_traffic(node: Node, units: int, on_chip_seconds: float, device: Device)
 
 def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device: Device) -> float:
     costs, kernel = device.gpu_costs.hopper, device.gpu_costs.hopper_gemm
-    sums, (side_by_side, stacked) = tile.block_rows * tile.block_columns, tile.sharers
+    sums, stacked = tile.block_rows * tile.block_columns, tile.sharers[1]
     row_factor = costs.gathered_line_factor if shape.gathered_axes else costs.row_line_factor
     if shape.copied_points:
         points = tile.line_bytes / shape.term_bytes
         row_factor = costs.planar_line_factor + costs.planar_copy_lines * points / shape.copied_points
-    rows = (tile.block_rows + shape.halo) / shape.stage_taps / side_by_side * row_factor
+    rows = _rows_per_tap(shape, tile) * row_factor
     lines = rows + tile.block_columns * (1 / stacked + (stacked - 1) * costs.multicast_line_factor)
     stage = _stage_cycles(kernel, shape, tile, lines, device)
     main_loop = max(
@@ -75,7 +75,7 @@ def rows_seconds(
     row_factor = costs.row_line_factor * (
         costs.deep_line_factor if grid.tiling.three_axes[0].pieces > 1 else 1
     )
-    rows = (tile.block_rows + shape.halo) / shape.stage_taps / tile.cluster * row_factor
+    rows = _rows_per_tap(shape, tile) * row_factor
     stage = _stage_cycles(kernel, shape, tile, rows + tile.block_columns, device)
     if tile.is_crowded(shape.halves, transform.outputs):
         result_bytes += (result_bytes - grid.problem.y.dtype.itemsize) * costs.crowded_store_share
@@ -192,11 +192,16 @@ def _columns_with_rows(columns: int, costs: HopperCosts) -> float:
     return max(columns, costs.row_columns + columns / 2)
 
 
+def _rows_per_tap(shape: StackShape, tile: GemmTile) -> float:
+    """Those that one block copies."""
+    return (tile.block_rows + shape.halo) / shape.stage_taps / tile.sharers[0]
+
+
 def _stage_cycles(
     kernel: HopperKernelCosts, shape: StackShape, tile: GemmTile, lines: float, device: Device
 ) -> float:
     """For one tap. The copies take as long as that many lines of weights, for each half."""
-    costs, (side_by_side, stacked) = device.gpu_costs.hopper, tile.sharers
+    costs = device.gpu_costs.hopper
     terms = tile.line_bytes / 2 * (2 * shape.halves - 1)
     products = tile.block_rows * _columns_with_rows(tile.block_columns, costs) * terms / _PRODUCTS_PER_CYCLE
     busy = (
@@ -208,9 +213,7 @@ def _stage_cycles(
         * (1 + costs.crowding * busy)
         / (1 + costs.crowding)
     )
-    issued = (tile.block_rows + shape.halo) / shape.stage_taps / side_by_side + min(
-        tile.block_columns, shape.columns
-    ) / stacked
+    issued = _rows_per_tap(shape, tile) + min(tile.block_columns, shape.columns) / tile.sharers[1]
     copies = shape.halves * overlapped(fetching, issued * costs.issue_cycles)
     promoted = 0 if isinstance(tile, RowsTile) else (shape.halves - 1) * tile.block_rows * tile.block_columns
     return (

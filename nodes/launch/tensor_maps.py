@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
-from graphconv.core.tensors import POINTER_ALIGNMENT, Shape, TensorSpec
+from graphconv.core.tensors import POINTER_ALIGNMENT, Shape, TensorSpec, channels_last_order
 from graphconv.nodes.base import Buffer
 from graphconv.nodes.launch.layout_checks import PADDING_FIELD
 
@@ -45,7 +45,7 @@ class TensorMap:
 def images_strides(images: TensorSpec, grid: Shape) -> Shape | None:
     """A map's, for (samples, channels, space...) whose points count as `grid`. None if it can have no map."""
     channels = images.shape[1]
-    return _map_strides(images.permuted((0, *range(2, len(images.shape)), 1)).reshaped((*grid, channels)))
+    return _map_strides(images.permuted(channels_last_order(len(images.shape))).reshaped((*grid, channels)))
 
 
 def planes_strides(images: TensorSpec, space: Shape) -> Shape | None:

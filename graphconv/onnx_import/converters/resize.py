@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphconv.core.errors import InvalidValueError
+from graphconv.core.tensors import channels_last_order
 from graphconv.graph.resampling import interpolate_by
 from graphconv.ir import decompositions
 from graphconv.ir.axis_maps import AxisMap, Linear, Nearest, Quotient
@@ -46,7 +47,7 @@ def resampled(call: Call, x: Value, maps: Mapping[int, AxisMap]) -> Value:
     if maps and 3 <= rank <= 5 and min(maps) >= 1 and max(maps) < rank - 1:  # the channels come last
         turned = call.permute(x, [0, rank - 1, *range(1, rank - 1)])
         turned = resampled(call, turned, {axis + 1: own for axis, own in maps.items()})
-        return call.permute(turned, [0, *range(2, rank), 1])
+        return call.permute(turned, channels_last_order(rank))
     for axis, own in maps.items():
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         rows = call.reshape(x, (math.prod(before), own.size, math.prod(after)))

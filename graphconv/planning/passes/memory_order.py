@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphconv.core.tensors import Shape, TensorSpec
+from graphconv.core.tensors import Shape, TensorSpec, channels_last_order
 from graphconv.ir.operations import (
     Concatenation,
     Convolution,
@@ -52,7 +52,7 @@ class _Group:
 
     @property
     def channels_last(self) -> Shape:
-        return (0, *range(2, self.rank), 1)
+        return channels_last_order(self.rank)
 
     @property
     def wants_channels_last(self) -> bool:

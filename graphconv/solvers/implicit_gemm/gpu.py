@@ -9,6 +9,7 @@ from graphconv.core.dtypes import ROUNDING_ERROR, DType
 from graphconv.core.engines import Engine
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div
+from graphconv.core.tensors import channels_last_order
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm import cost
 from graphconv.nodes.gemm.config import STAGE_TERMS, GemmConfig
@@ -23,7 +24,7 @@ from graphconv.solvers.implicit_gemm.patch_weights import patch_weights_variants
 from graphconv.solvers.implicit_gemm.resident import resident_variants
 from graphconv.solvers.operands.packing import FORMS, OperandForm, counted_chunks, prepare_operand
 from graphconv.solvers.operands.rearranging import swapped_filters
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
 
 _TILES = (
     GemmConfig(128, 128, 64, 64),
@@ -115,7 +116,8 @@ class ImplicitGemmVariant(Variant):
         left, left_steps = prepare_operand(
             conv, roles[0], first, self.form, device, groups=problem.groups, one_scale=shape.terms_apart
         )
-        order = channels_last_order(problem) if shape.terms_apart else None
+        # A weight gradient is summed tap by tap, so each tap's channels are best stored together.
+        order = channels_last_order(len(problem.w.shape)) if shape.terms_apart else None
         writer, total = split_writer(conv, config.splits, order)
         gemm = ImplicitGemm(
             operation=conv.operation,

@@ -113,7 +113,9 @@ class HopperVariant(WholeVariant[GemmTile]):
                 conv, role, conv.source, form, device, groups=groups, one_scale=False, map_grid=grid
             )
         )
-        shares = self.shape.shares(self.tile, device.processors)
+        scratch = None
+        if self.stream_k:
+            scratch = conv.new_buffer("partials", self.shape.shares(self.tile, device.processors).scratch)
         gemm = HopperImplicitGemm(
             operation=conv.operation,
             problem=self.problem,
@@ -125,7 +127,7 @@ class HopperVariant(WholeVariant[GemmTile]):
             processors=device.processors,
             has_halo=self.has_halo,
             reads_planes=self.reads_planes,
-            scratch=conv.new_buffer("partials", shares.scratch) if self.stream_k else None,
+            scratch=scratch,
         )
         return [*steps, *right_steps, *left_steps, Step.whole(gemm)]
 

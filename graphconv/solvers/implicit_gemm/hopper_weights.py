@@ -10,7 +10,7 @@ from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div
-from graphconv.core.tensors import TensorSpec
+from graphconv.core.tensors import TensorSpec, channels_last_order
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.cost import split_sum_seconds
 from graphconv.nodes.hopper.config import LINE_BYTES, StageForm, WeightsTile, not_hopper
@@ -28,7 +28,7 @@ from graphconv.solvers.base import ConvBuffers, Variant
 from graphconv.solvers.cost.hopper_tiles import BLOCK_ROWS, TiledVariant
 from graphconv.solvers.implicit_gemm.hopper import wgmma_error
 from graphconv.solvers.operands.packing import FORMS, OperandForm, prepare_operand
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
 
 _WAVES = (0, 1, 2, 3, 4)
 
@@ -69,7 +69,7 @@ class HopperWeightsVariant(TiledVariant[WeightsTile]):
         dy, dy_steps = prepare_operand(conv, "y", conv.y, form, device, groups=problem.groups, one_scale=True)
         x, x_steps = prepare_operand(conv, "x", conv.x, form, device, groups=problem.groups, one_scale=True)
         splits = useful_splits(problem, max(in_flight, _fewest_splits(problem)))
-        writer, total = split_writer(conv, splits, channels_last_order(problem))
+        writer, total = split_writer(conv, splits, channels_last_order(len(problem.w.shape)))
         gemm = HopperWeightGradient(
             operation=conv.operation,
             problem=problem,

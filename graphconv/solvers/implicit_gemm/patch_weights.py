@@ -10,6 +10,7 @@ from graphconv.core.devices import Device
 from graphconv.core.dtypes import DType
 from graphconv.core.problems import ConvProblem, Direction
 from graphconv.core.sizes import ceil_div
+from graphconv.core.tensors import channels_last_order
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.cost import split_sum_seconds
 from graphconv.nodes.hopper.config import GradientTile, not_hopper
@@ -21,7 +22,7 @@ from graphconv.solvers.base import ConvBuffers, Variant
 from graphconv.solvers.cost.hopper_tiles import TiledVariant
 from graphconv.solvers.implicit_gemm.hopper import wgmma_error
 from graphconv.solvers.operands.packing import OperandForm, prepare_operand
-from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, channels_last_order, split_writer
+from graphconv.solvers.operands.split_reduction import MOST_TERMS_PER_SPLIT, split_writer
 
 _CHANNELS = (32, 64)
 _CONSUMERS = (2, 3)
@@ -72,7 +73,8 @@ class PatchWeightsVariant(TiledVariant[GradientTile]):
             prepare_operand(conv, role, tensor, self.form, self.device, groups=1, one_scale=True)
             for role, tensor in (("y", conv.y), ("x", conv.x))
         )
-        writer, total = split_writer(conv, _splits(grid, in_flight), channels_last_order(self.problem))
+        order = channels_last_order(len(self.problem.w.shape))
+        writer, total = split_writer(conv, _splits(grid, in_flight), order)
         gemm = PatchWeightGradient(
             operation=conv.operation,
             problem=self.problem,

@@ -1,7 +1,6 @@
 """A sum that several blocks share: partial results in the workspace, and a node that adds them up."""
 
 from graphconv.core.dtypes import DType
-from graphconv.core.problems import ConvProblem
 from graphconv.core.tensors import Shape, TensorSpec
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.split_sum import SplitSum
@@ -10,11 +9,6 @@ from graphconv.solvers.base import ConvBuffers
 
 # A block's sum is kept this short for accuracy's sake, whatever the time or the workspace.
 MOST_TERMS_PER_SPLIT = 1 << 16
-
-
-def channels_last_order(problem: ConvProblem) -> Shape:
-    """Tensor cores sum a weight gradient tap by tap, so each tap's channels are best stored together."""
-    return 0, *range(2, 2 + problem.rank), 1
 
 
 def split_writer(
