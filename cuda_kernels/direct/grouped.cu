@@ -28,12 +28,17 @@ constexpr int SECOND_ROW = TILE_W == 8 ? ROWS : 0, SECOND_COLUMN = TILE_W == 8 ?
 constexpr int PATCH_H = (TILE_H - 1) * STRIDE_H + TAPS_H;
 constexpr int PATCH_W = ceil_div(SKEW + (TILE_W - 1) * STRIDE_W + TAPS_W, RUN) * RUN;
 
+// Points a stride apart are loaded together, and so lie an odd number of chunks apart, in different banks.
+constexpr int SPARE_CHUNKS = 1 - STRIDE_W * SLAB_CHUNKS % 2;
+constexpr int column_chunk(unsigned column) { return column * SLAB_CHUNKS + column / STRIDE_W * SPARE_CHUNKS; }
+
 // The lengths keep a warp's accesses in different banks.
 union Shared {
-  Chunk patch[PATCH_H * PATCH_W][SLAB_CHUNKS | 1];
+  Chunk patch[PATCH_H][column_chunk(PATCH_W)];
   alignas(16) float by_point[POINTS][SLAB / 16 * 16 + 8];
   alignas(16) float by_channel[SLAB][POINTS + 4];
 
+  Chunk* at(unsigned point) { return &patch[point / PATCH_W][column_chunk(point % PATCH_W)]; }
   float& sum(int point, int channel) { return RESULT_BY_POINT ? by_point[point][channel] : by_channel[channel][point]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -73,8 +78,8 @@ inline void copy_patch(const Arguments& args, const Tile& tile, Shared& shared) 
     if (first + THREADS / SLAB_CHUNKS > PATCH_H * PATCH_W && point >= PATCH_H * PATCH_W) break;
     const Source* source;
     const bool inside = tile.find(args, point, source) & channel < args.channels;
-    copy_async<sizeof(Chunk), false>(__cvta_generic_to_shared(&shared.patch[point][chunk]),
-                                     reinterpret_cast<const Chunk*>(source + channel), inside);
+    copy_async<false>(__cvta_generic_to_shared(shared.at(point) + chunk),
+                      reinterpret_cast<const Chunk*>(source + channel), inside);
   }
   close_copy_group();
 }
@@ -108,7 +113,7 @@ inline void gather_patch(const Arguments& args, const Tile& tile, Shared& shared
         chunk.words[word] = PER_WORD == 1 ? low : __byte_perm(low, high, along % 2 ? 0x7632 : 0x5410);
       }
       if (const int point = first + round * WARP * RUN; point < PATCH_H * PATCH_W)
-        shared.patch[point + along][warp_channel() / PER_CHUNK + part] = chunk;
+        shared.at(point + along)[warp_channel() / PER_CHUNK + part] = chunk;
     }
   }
 }
@@ -129,11 +134,12 @@ inline void load_filter(const Arguments& args, int first_channel, Filter& filter
 }
 
 inline void multiply(const Shared& shared, const Filter& filter, Sums& sums) {
-  constexpr int LINE = sizeof(shared.patch[0]);
-  const auto offset_of = [](int chunk) { return chunk / TAP_CHUNKS * LINE + chunk % TAP_CHUNKS * int(sizeof(Chunk)); };
-  const int second = lane() / 8 % 2;
-  const int point = second * SECOND_ROW * STRIDE_H * PATCH_W + (second * SECOND_COLUMN + lane() % 8) * STRIDE_W + SKEW;
-  const unsigned own = __cvta_generic_to_shared(&shared.patch[point][warp_channel() / BUNDLE * TAP_CHUNKS]);
+  const auto offset_of = [](int chunk) {
+    return (column_chunk(SKEW + chunk / TAP_CHUNKS) + chunk % TAP_CHUNKS) * int(sizeof(Chunk));
+  };
+  const int second = lane() / 8 % 2, column = (second * SECOND_COLUMN + lane() % 8) * STRIDE_W;
+  const unsigned own = __cvta_generic_to_shared(
+      &shared.patch[second * SECOND_ROW * STRIDE_H][column_chunk(column) + warp_channel() / BUNDLE * TAP_CHUNKS]);
 #pragma unroll
   for (int row = 0; row < (ROWS - 1) * STRIDE_H + TAPS_H; ++row)
 #pragma unroll
@@ -141,7 +147,7 @@ inline void multiply(const Shared& shared, const Filter& filter, Sums& sums) {
       const int strip = step % STRIPS, chunk = step / STRIPS * 2;
       const bool is_whole = chunk + 1 < ROW_CHUNKS;
       const unsigned address = own + lane() / 16 * (offset_of(chunk + 1) - offset_of(chunk)) + offset_of(chunk) +
-                               (row * PATCH_W + strip * 16 * STRIDE_W) * LINE;
+                               row * sizeof(shared.patch[0]) + column_chunk(strip * 16 * STRIDE_W) * sizeof(Chunk);
       unsigned loaded[4] = {};
       if (is_whole)
         load_matrices<false>(loaded, address);

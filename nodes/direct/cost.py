@@ -130,7 +130,7 @@ def grouped_seconds(grid: GroupedGrid, bytes_moved: float, device: Device) -> fl
     rows = grid.patch_height * tile.block_width / 16 + (tile.block_width == 8) * problem.filter_shape[0] / 2
     chunks = grid.patch_height * grid.patch_width * problem.x.dtype.itemsize / 2 / WARP
     accesses = (
-        2 * rows * grid.row_chunks * problem.stride[1]
+        2 * rows * grid.row_chunks
         + chunks * (costs.load_accesses + costs.gather_accesses * (not grid.copies_chunks) / grid.run)
         + costs.store_accesses * grid.points / 4 / (grid.result_vec_size * grid.result_run)
         + costs.filter_accesses * problem.filter_shape[0] * grid.row_chunks

@@ -56,8 +56,10 @@ class GroupedGrid(Grid):
 
         self.result_vec_size = channel_vec_size(_MOST_STORED, y.shape[1], y)
         self.result_run = point_run(y, _MOST_STORED) if self.result_vec_size == 1 else 1
+        chunks, step = slab * itemsize // CHUNK_BYTES, problem.stride[1]
+        patch_row = self.patch_width * chunks + self.patch_width // step * (1 - step * chunks % 2)
         self.shared_bytes = max(
-            self.patch_height * self.patch_width * (slab * itemsize // CHUNK_BYTES | 1) * CHUNK_BYTES,
+            self.patch_height * patch_row * CHUNK_BYTES,
             4 * self.points * (slab // 16 * 16 + 8),
             4 * slab * (self.points + 4),
         )
