@@ -10,6 +10,7 @@ from graphconv.solvers.packed_taps import PackedTaps
 from graphconv.solvers.per_device import PerDevice
 from graphconv.solvers.subpixel import Subpixel
 from graphconv.solvers.turned import OrTurned
+from graphconv.solvers.window_gemm import WindowGemm
 from graphconv.solvers.winograd.fused import FusedWinogradSolver
 from graphconv.solvers.winograd.rows import RowsWinogradSolver
 from graphconv.solvers.winograd.staged import StagedWinograd
@@ -27,5 +28,6 @@ SOLVERS: list[Solver] = [
     *_FOR_ANY_STRIDE,
     Subpixel(_FOR_ANY_STRIDE),
     PackedTaps(),
+    WindowGemm(),
     Grouped(),
 ]

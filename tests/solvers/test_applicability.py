@@ -18,6 +18,7 @@ LETTERS = {
     "direct": "D",
     "subpixel": "S",
     "packed_taps": "P",
+    "window_gemm": "U",
     "grouped": "G",
 }
 SUPPORTED_GPUS = ("a100", "l4", "rtx4090", "h100", "h200")
@@ -42,6 +43,7 @@ TABLE = {
     "depthwise":   (X, (64, 1, 3, 3), {"groups": 64},               "WID WID WID", "WID WID WID"),
     "stem":        ((2, 3, 32, 32), (64, 3, 7, 7), {"stride": 2},   "ID ID ID",    "IDP ID ID"),
     "16-bit stem": ((2, 3, 32, 32), (64, 3, 5, 5), {"dtype": "float16"}, "WID WID WID", "WIDP WID WID"),
+    "patches":     ((2, 16, 32, 32), (64, 16, 16, 16), {"stride": 16}, "ID ID ID", "ID ID ID"),
     "1-D":         ((2, 64, 500), (64, 64, 3), {},                  "WID WID WID", "WID WID WID"),
     "1-D, long":   ((2, 64, 500), (64, 64, 499), {},                "ID ID ID",    "ID ID ID"),
     "3-D":         ((2, 64, 8, 8, 8), (64, 64, 3, 3, 3), {},        "WID WID WID", "WID WID WID"),
@@ -82,6 +84,8 @@ def test_which_solvers_apply(name):
     expected |= dict.fromkeys(HOPPERS, on_gpu.replace("W", f"W{more}", 2))
     if name == "16-bit stem":
         expected |= dict.fromkeys(HOPPERS, "WRIDP WRID WIDP")
+    if name == "patches":
+        expected |= dict.fromkeys(HOPPERS, "IDU ID ID")
     found = {device: " ".join(applying(direction, device) for direction in Direction) for device in expected}
     assert found == expected
 
