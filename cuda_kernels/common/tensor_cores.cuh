@@ -7,7 +7,7 @@ struct alignas(16) Chunk {
 };
 
 // Unwanted bytes are not read, and arrive as zeros. Only whole chunks can bypass L1.
-template <int BYTES, bool THROUGH_L1 = (BYTES < sizeof(Chunk))>
+template <bool THROUGH_L1, int BYTES = sizeof(Chunk)>
 inline void copy_async(unsigned target, const void* source, bool wanted) {
   const int read = wanted ? BYTES : 0;
   if constexpr (THROUGH_L1)

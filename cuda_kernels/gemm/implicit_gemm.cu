@@ -60,15 +60,14 @@ class Loader {
 #pragma unroll
       for (int axis = FIRST_AXIS; GATHERS && axis < 3; ++axis)
         wanted &= unsigned(corners_[pass][axis] + shift[axis]) < geometry.source_size[axis];
-      copy_async<sizeof(Chunk), THROUGH_L1>(target + pass * LINES_PER_PASS * LINE_BYTES,
-                                            args_.left.data + (row_offsets_[pass] + left_offset), wanted);
+      copy_async<THROUGH_L1>(target + pass * LINES_PER_PASS * LINE_BYTES,
+                             args_.left.data + (row_offsets_[pass] + left_offset), wanted);
     }
 #pragma unroll
     for (int pass = 0; pass < RIGHT_PASSES; ++pass)
       if (BLOCK_COLUMNS >= LINES_PER_PASS || copied_line() < BLOCK_COLUMNS)
-        copy_async<sizeof(Chunk), false>(target + LEFT_BYTES + pass * LINES_PER_PASS * LINE_BYTES,
-                                         args_.right.data + (column_offsets_[pass] + right_offset),
-                                         in_sum & has_column_[pass]);
+        copy_async<false>(target + LEFT_BYTES + pass * LINES_PER_PASS * LINE_BYTES,
+                          args_.right.data + (column_offsets_[pass] + right_offset), in_sum & has_column_[pass]);
     advance();
   }
 

@@ -75,10 +75,9 @@ class Loader {
 
   template <bool CACHED>
   static void copy_halves(unsigned target, const PackedOperand& operand, unsigned offset, bool wanted) {
-    copy_async<sizeof(Chunk), CACHED>(target, operand.data + offset, wanted);
+    copy_async<CACHED>(target, operand.data + offset, wanted);
     if constexpr (SPLIT)
-      copy_async<sizeof(Chunk), CACHED>(target + STAGE_POINTS * LINE_BYTES, operand.data + (offset + operand.chunks),
-                                        wanted);
+      copy_async<CACHED>(target + STAGE_POINTS * LINE_BYTES, operand.data + (offset + operand.chunks), wanted);
   }
 
   const Arguments& args_;

@@ -27,14 +27,25 @@ struct Arguments {
   unsigned rows, columns, tiles;
 };
 
-// Call visit(tap, shift) on each of the phase's taps along an axis.
+// Call visit(tap, shift) on each of the phase's taps along an axis. Even loops of one turn delay a small stage.
 template <class Visit> inline void for_each_tap(const Arguments& args, const Phase& phase, int axis, Visit visit) {
-  if (axis < FIRST_AXIS) return visit(0, 0);
+  if (axis < FIRST_AXIS || !(GATHERS || PHASED)) return visit(0, 0);
   int shift = phase.first_shift(axis, args.dilation[axis]);
 #pragma unroll 1
   for (int tap = phase.first_tap(axis); tap < args.taps[axis];
        tap += phase.tap_step(axis), shift += args.dilation[axis])
     visit(tap, shift);
+}
+
+// With a halo, the taps along the width that lie HALO_STRIDE apart have a stage in common. Those from `first` on:
+inline int stage_taps(const Arguments& args, const Phase& phase, int first) {
+  return ceil_div(phase.tap_count(2, args.taps[2]) - first, HALO_STRIDE);
+}
+
+// The copy engine fills a missing row with zeros far more slowly than it copies one. So the last tile starts early,
+// and leaves the rows that it repeats unstored.
+inline unsigned first_copied_row(const Arguments& args, const Tile& tile) {
+  return min(tile.first_row, max(args.rows, unsigned(BLOCK_ROWS)) - BLOCK_ROWS);
 }
 
 // The channels run slowest, so that the taps find in L2 what the first one brought.
@@ -43,7 +54,7 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
   const Phase phase(args.phases, tile);
   const int skipped = others_rows(args);
   // A block past the last row still fetches its share for the cluster.
-  const unsigned first_row = min(tile.first_row + skipped, args.rows - 1);
+  const unsigned first_row = min(first_copied_row(args, tile) + skipped, args.rows - 1);
   const Point point(first_row, args.points);
   const int outer = tile.gemm * args.left_steps.gemm_outer + (GATHERS ? point.sample : first_row);
   const int column = tile.gemm * args.right_steps.gemm_outer + tile.first_column;
@@ -69,15 +80,18 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
     }
   };
   const auto copy_taps_with_halo = [&](short d_shift, short h_shift, int first_tap, int term) {
-    const Slot slot =
-        stages.fill(ROW_SHARERS * args.left_bytes + phase.tap_count(2, args.taps[2]) * COPIED_COLUMN_BYTES);
-    args.left.gather<RANK>(slot.address + skipped * LINE_BYTES, slot.landed,
-                           tile.gemm * args.left_steps.gemm_term + term, outer, corner, {d_shift, h_shift, 0});
-    unsigned target = slot.address + ROW_BYTES;
-    for_each_tap(args, phase, 2, [&](int w, short) {
-      copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column, is_read_once);
-      target += COLUMN_BYTES;
-    });
+#pragma unroll 1
+    for (short first = 0; first < HALO_STRIDE; ++first) {
+      const Slot slot =
+          stages.fill(ROW_SHARERS * args.left_bytes + stage_taps(args, phase, first) * COPIED_COLUMN_BYTES);
+      args.left.gather<RANK>(slot.address + skipped * LINE_BYTES, slot.landed,
+                             tile.gemm * args.left_steps.gemm_term + term, outer, corner, {d_shift, h_shift, first});
+      unsigned target = slot.address + ROW_BYTES;
+#pragma unroll 1
+      for (int w = phase.first_tap(2) + first; w < args.taps[2];
+           w += phase.tap_step(2) * HALO_STRIDE, target += COLUMN_BYTES)
+        copy_columns(args.right, target, slot.landed, (first_tap + w) * args.tap_pitch + term, column, is_read_once);
+    }
   };
 #pragma unroll 1
   for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS)
@@ -95,7 +109,7 @@ inline void copy_windows(const Arguments& args, const Piece& piece, Stages& stag
 
 inline void copy_planes(const Arguments& args, const Piece& piece, Stages& stages) {
   const Tile tile(args, piece.tile);
-  PlanarCopier copier(args.planes, tile, args.rows, piece.first_stage * STAGE_TERMS);
+  PlanarCopier copier(args.planes, first_copied_row(args, tile), args.rows, piece.first_stage * STAGE_TERMS);
   await_previous_kernel();
 #pragma unroll 1
   for (int term = piece.first_stage * STAGE_TERMS; term < piece.end_stage * STAGE_TERMS; term += STAGE_TERMS) {
@@ -122,8 +136,11 @@ inline Point point_of(const Arguments& args, const Phase& phase, unsigned row) {
 // A thread's two among the tile's 64 rows from `first_row` on.
 inline void find_part(const Arguments& args, const Tile& tile, const Phase& phase, int first_row, Row (&rows)[2]) {
   rows[0] = rows[1] = {};
-  find_rows(args, tile, first_row, tile.gemm * args.gemm_stride, rows,
-            [&](unsigned row) { return point_of(args, phase, row); });
+  find_rows(args, first_copied_row(args, tile) + first_row, tile.gemm * args.gemm_stride, rows, [&](unsigned row) {
+    Point point = point_of(args, phase, row);
+    if (row < tile.first_row) point.sample = NO_SAMPLE;
+    return point;
+  });
 }
 
 // Where the sums leave registers for them, the rows are found while the first stage is on its way.
@@ -145,14 +162,14 @@ inline void compute_tile(const Arguments& args, const Piece& piece, int consumer
     if (Epilogue::POINT_OPERANDS > 0 && stores) prefetch_operands(args.destination, rows[part], first_channel, columns);
   }
   Sums totals[ROW_TILES] = {};
-  const int stage_count = phase.tap_count(0, args.taps[0]) * phase.tap_count(1, args.taps[1]) *
-                          (piece.end_stage - piece.first_stage),
-            taps = phase.tap_count(2, args.taps[2]);
+  const int stage_count =
+      phase.tap_count(0, args.taps[0]) * phase.tap_count(1, args.taps[1]) * (piece.end_stage - piece.first_stage);
   if constexpr (HAS_HALO)
-    sum_halo_tile(stages, stage_count, taps, first_row + phase.first_shift(2, args.dilation[2]), args.dilation[2],
-                  totals);
+    sum_halo_tile(stages, stage_count * HALO_STRIDE, first_row + phase.first_shift(2, args.dilation[2]),
+                  args.dilation[2], totals,
+                  [&](unsigned stage) { return stage_taps(args, phase, stage % HALO_STRIDE); });
   else
-    (IS_PLANAR ? sum_planar_tile : sum_tile)(stages, stage_count * taps, first_row, totals);
+    (IS_PLANAR ? sum_planar_tile : sum_tile)(stages, stage_count * phase.tap_count(2, args.taps[2]), first_row, totals);
   if constexpr (STREAM_K) {
     if (!stores) return Handover::give(args.shares, totals);
     Handover::take(args.shares, piece, totals);

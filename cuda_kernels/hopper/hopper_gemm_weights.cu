@@ -115,7 +115,7 @@ inline void compute_tile(const Arguments& args, const Tile& tile, int consumer, 
 #pragma unroll
   for (int index = 0; index < ROW_TILES; ++index) {
     Row rows[2];
-    find_rows(args, tile, first_row + 64 * index, part.split * args.split_stride, rows,
+    find_rows(args, tile.first_row + first_row + 64 * index, part.split * args.split_stride, rows,
               [&](unsigned row) { return Point(0, 0, 0, part.group * args.rows + row); });
     store_weights(args.destination, totals[index], rows, tile.first_column, args.columns - tile.first_column);
   }

@@ -3,7 +3,7 @@
 #include "hopper/hopper_moments.cuh"
 
 // A stage holds the left operand's lines and then the right's; split operands have both again for their low halves.
-// With a halo, the left lines run on past the tile's, and serve all the taps along the width, each with its columns.
+// With a halo, the left lines run on past the tile's, and serve several taps along the width, each with its columns.
 constexpr int ROW_TILES = BLOCK_ROWS / CONSUMERS / 64, ROW_BYTES = (BLOCK_ROWS + HALO_ROWS) * LINE_BYTES;
 constexpr int HALF_BYTES = ROW_BYTES + STAGE_TAPS * COLUMN_BYTES, HALVES = SPLIT ? 2 : 1;
 constexpr bool HAS_HALO = HALO_ROWS > 0, IS_PLANAR = COPIED_POINTS > 0;
@@ -32,13 +32,12 @@ template <class Arguments> inline void find_corner(const Arguments& args, const 
   for (int axis = 0; axis < 3; ++axis) corner[axis] = point.at[axis] * args.stride[axis] - args.padding[axis];
 }
 
-// This thread's two among the tile's 64 rows from `first_row` on. `locate(row)` gives a row's point in the result.
+// This thread's two among the 64 rows from `first_row` on. `locate(row)` gives a row's point in the result.
 template <class Arguments, class Locate>
-inline void find_rows(const Arguments& args, const Tile& tile, int first_row, int64 offset, Row (&rows)[2],
-                      Locate locate) {
+inline void find_rows(const Arguments& args, unsigned first_row, int64 offset, Row (&rows)[2], Locate locate) {
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
-    const unsigned row = tile.first_row + first_row + own_first_row() + 8 * index;
+    const unsigned row = first_row + own_first_row() + 8 * index;
     if (row >= args.rows) continue;
     const Point point = locate(row);
     if (point.sample == NO_SAMPLE) continue;
@@ -72,12 +71,14 @@ inline void sum_whole_tile(Stages& stages, int stage_count, unsigned own_rows, S
   stages.release(stage_count > 0);
 }
 
-// Each tap reads the lines `line_step` on from those of the last.
-inline void sum_halo_tile(Stages& stages, int stage_count, int taps, int first_line, int line_step,
-                          Sums (&totals)[ROW_TILES]) {
+// Each of a stage's `taps_of(count)` taps reads the lines `line_step` on from those of the last.
+template <class CountTaps>
+inline void sum_halo_tile(Stages& stages, int stage_count, int first_line, int line_step, Sums (&totals)[ROW_TILES],
+                          CountTaps taps_of) {
 #pragma unroll 1
   for (int count = 0; count < stage_count; ++count) {
     const unsigned stage = stages.take();
+    const int taps = taps_of(count);
     unsigned rows = stage + first_line * LINE_BYTES, columns = stage + ROW_BYTES;
 #pragma unroll 1
     for (int tap = 0; tap < taps; ++tap, rows += line_step * LINE_BYTES, columns += COLUMN_BYTES) {

@@ -7,8 +7,8 @@
 #include "common/indexing.cuh"
 
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
+constexpr int PRODUCER_REGISTERS = CONSUMERS <= 2 ? 40 : 32;
+constexpr int CONSUMER_REGISTERS = CONSUMERS <= 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
 constexpr int COLUMN_BYTES = BLOCK_COLUMNS * LINE_BYTES, COPIED_COLUMN_BYTES = COPIED_COLUMNS * LINE_BYTES;
 static_assert(COLUMN_BYTES / COLUMN_SHARERS % (8 * LINE_BYTES) == 0, "a block's share must hold whole swizzles");
 
@@ -120,7 +120,7 @@ template <class Work> inline void for_each_tile(unsigned tiles, Work work) {
   for (unsigned tile = blockIdx.x / CLUSTER; tile < tiles; tile += gridDim.x / CLUSTER) work(tile);
 }
 
-// `produce()` runs on the producer's whole warpgroup, which hands most of its registers to the consumers.
+// `produce()` runs on the producer's whole warpgroup, which hands most of its registers to the consumers, if several.
 // If it AWAITS the previous kernel itself, it can find its first copy's coordinates meanwhile.
 template <bool AWAITS = false, class Produce, class Consume> inline void run_roles(Produce produce, Consume consume) {
   fence_async_proxy();
@@ -129,10 +129,10 @@ template <bool AWAITS = false, class Produce, class Consume> inline void run_rol
   const int warpgroup = warpgroup_index();
   if (!AWAITS || warpgroup < CONSUMERS) await_previous_kernel();
   if (warpgroup == CONSUMERS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if constexpr (CONSUMERS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    if constexpr (CONSUMERS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(warpgroup);
   }
 }

@@ -21,12 +21,12 @@ inline unsigned planar_offset(unsigned term, unsigned row) {
 // A producer thread's share of a tile: the same few points of each 64 rows, in every TERM_STEP-th term.
 class PlanarCopier {
  public:
-  // Rows past the last repeat it.
-  PlanarCopier(const Planes& planes, const Tile& tile, unsigned rows, int first_channel)
+  // Rows past the last start again. Were they all to repeat one, a warp's copies would take turns.
+  PlanarCopier(const Planes& planes, unsigned tile_row, unsigned rows, int first_channel)
       : step_(TERM_STEP * planes.channel_stride), channels_left_(planes.channels - first_channel - first_term()) {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-      unsigned sample = min(tile.first_row + 64 * part + first_row(), rows - POINTS);
+      unsigned sample = (tile_row + 64 * part + first_row()) % rows;
       const int point = planes.points.take(sample);
       sources_[part] =
           planes.x + sample * planes.sample_stride + (first_channel + first_term()) * planes.channel_stride + point;
@@ -42,7 +42,8 @@ class PlanarCopier {
           slot.address + planar_offset(first_term() + term % 8, first_row()) + planar_offset(term / 8 * 8, 0);
 #pragma unroll
       for (int part = 0; part < PARTS; ++part) {
-        copy_async<BYTES>(target + 64 * part * sizeof(Operand), sources_[part], term < channels_left_);
+        copy_async<(BYTES < sizeof(Chunk)), BYTES>(target + 64 * part * sizeof(Operand), sources_[part],
+                                                   term < channels_left_);
         sources_[part] += step_;
         asm volatile("" : "+l"(sources_[part]));  // else the compiler finds each address anew
       }

@@ -99,6 +99,7 @@ class HopperCosts(NamedTuple):
     row_pair_cycles: float
     crowded_store_share: float
     row_columns: float
+    shortest_stage_cycles: float
     shortest_halo_cycles: float
     copy_cycles_per_byte: float
     shortest_line_bytes: float

@@ -78,7 +78,7 @@ class HopperBatchedGemm(BatchedGemm):
             _as_images(self.v, self.matrices * samples, v_space),
             self.u,
             fold.gather if fold else Gather.none(1),
-            Destination(writer, self.columns, factor=self.factor),
+            Destination(writer, self.columns, self.tile, factor=self.factor),
             gemm_stride=m_rows * self.columns,
         )
         return stack.launch(self.tile, self.processors)

@@ -15,6 +15,8 @@ SWIZZLE_PERIOD = 1 << 10
 LINE_BYTES = (128, 64, 32)
 MOST_STAGE_TERMS = 64
 BLOCK_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
+# The fewest for which a quad's stores fill a sector.
+COLUMN_MULTIPLE = 16
 # The rows of a product that wgmma finds side by side.
 RUN_POINTS = 8
 
@@ -24,7 +26,7 @@ EXCHANGE_BYTES = 4608
 # Barriers, and the fused kernel's zeros.
 _SPARE_BYTES = 2 << 10
 # By the consumer warpgroups of a block, which share its registers.
-_MOST_SUMS_PER_THREAD = {2: 192, 3: 96, 4: 48}
+_MOST_SUMS_PER_THREAD = {1: 192, 2: 192, 3: 96, 4: 48}
 # The same, with what else a thread holds while it is not storing them.
 _MOST_VALUES_PER_THREAD = {2: 200, 3: 128, 4: 80}
 # With more, the fused kernel's operands no longer fit in the registers beside its sums.
@@ -85,7 +87,7 @@ class Tile:
         return (
             stages >= _FEWEST_STAGES
             and sums <= _MOST_SUMS_PER_THREAD[self.consumers] * self.consumers * WARPGROUP
-            and self.block_columns % (32 * self.sharers[1]) == 0
+            and self.block_columns % (64 if self.sharers[1] > 1 else COLUMN_MULTIPLE) == 0
         )
 
 
@@ -98,7 +100,7 @@ class GemmTile(Tile):
     @property
     def consumers(self) -> int:
         """Each takes 64 rows, or twice that."""
-        return 3 if self.block_rows == 192 else 2
+        return 2 if self.block_rows == 256 else self.block_rows // 64
 
     def stages(self, form: StageForm, exchange_bytes: int = 0) -> int:
         """An exchange may leave two, which is slow but enough."""
@@ -113,8 +115,8 @@ class GemmTile(Tile):
     @property
     def holds_planar_rows(self) -> bool:
         """They pass through registers. Three consumers leave the producer too few for its copies."""
-        values = self.block_rows * (self.block_columns + self.line_bytes // 4) // (2 * WARPGROUP)
-        return self.consumers == 2 and values <= _MOST_VALUES_PER_THREAD[2]
+        values = self.block_rows * (self.block_columns + self.line_bytes // 4) // (self.consumers * WARPGROUP)
+        return self.consumers <= 2 and values <= _MOST_VALUES_PER_THREAD[2]
 
     def is_valid(self, form: StageForm) -> bool:
         return self._is_valid(self.stages(form), form.halves * self.block_rows * self.block_columns)

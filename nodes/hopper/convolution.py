@@ -48,6 +48,7 @@ class HopperConvolution(ImplicitGemmNode):
         return Destination(
             self.writer,
             group_channels(self.problem)[1],
+            self.tile,
             self.left.exponents,
             self.right.exponents,
             second=self.second,

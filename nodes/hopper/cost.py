@@ -44,7 +44,7 @@ def gemm_seconds(shape: StackShape, tile: GemmTile, result_bytes: float, device:
         row_factor = costs.planar_line_factor + costs.planar_copy_lines * points / shape.copied_points
     rows = _rows_per_tap(shape, tile) * row_factor
     lines = rows + tile.block_columns * (1 / stacked + (stacked - 1) * costs.multicast_line_factor)
-    stage = _stage_cycles(kernel, shape, tile, lines, device)
+    stage = max(_stage_cycles(kernel, shape, tile, lines, device), costs.shortest_stage_cycles)
     main_loop = max(
         shape.stage_count(tile) / shape.phases * stage, costs.shortest_halo_cycles * (shape.halo > 0)
     )

@@ -69,7 +69,7 @@ class Gather(NamedTuple):
     padding: Padding
     dilation: Shape
     overshoots: bool = False  # some taps read one point past their window
-    has_halo: bool = False  # along the width, a window starts at every padded point and is read only there
+    has_halo: bool = False  # windows run on past a row's last result, and taps read their neighbours'
 
     @classmethod
     def none(cls, rank: int) -> "Gather":
@@ -95,12 +95,17 @@ class Gather(NamedTuple):
     @property
     def halo(self) -> int:
         """The windows that this adds to each row."""
-        return self.reaches[-1] + self.overshoots if self.has_halo else 0
+        return self.reaches[-1] // self.stride[-1] + self.overshoots if self.has_halo else 0
+
+    @property
+    def copies(self) -> int:
+        """Of the rows, for all the taps along the width. With a halo, taps a stride apart share one."""
+        return self.stride[-1] if self.has_halo else self.taps[-1]
 
     @property
     def windows(self) -> Windows:
         upper = [after - reach for (_, after), reach in zip(self.padding, self.reaches, strict=True)]
-        upper[-1] += self.halo
+        upper[-1] += self.halo * self.stride[-1]
         return Windows(tuple(-before for before, _ in self.padding), tuple(upper), self.stride)
 
     @property
@@ -152,18 +157,22 @@ class StackShape(NamedTuple):
     halves: int
     term_bytes: int = 2
     phases: int = 1  # which share out the taps; each has all the rows and columns
-    stage_taps: int = 1  # the most that a stage holds
+    stage_taps: float = 1  # that a stage holds on average
     halo: int = 0
     gathered_axes: int = 0  # along which the copy engine takes windows
     copied_points: int = 0  # at once, where threads copy the rows from a channels-first tensor
 
     @property
     def form(self) -> StageForm:
-        return StageForm(self.halves, self.stage_taps, self.halo)
+        return StageForm(self.halves, math.ceil(self.stage_taps), self.halo)
 
     @property
     def tap_bytes(self) -> int:
         return self.tap_terms * self.term_bytes
+
+    @property
+    def results(self) -> int:
+        return self.gemms * self.phases * self.rows * self.columns
 
     def cuts(self, tile: GemmTile) -> tuple[int, int]:
         """The tiles of whole clusters, along a GEMM's rows and along its columns."""
@@ -209,9 +218,7 @@ class GemmStack:
         shape, gather = self.shape, self.gather
         pitch = shape.halves * shape.tap_terms
         shares, copied_rows = shape.shares(tile, processors), tile.copied_rows(gather.halo)
-        right = columns_map(
-            self.right, shape.gemms * shape.columns, shape.taps * pitch, tile, self.destination
-        )
+        right = columns_map(self.right, shape.gemms * shape.columns, shape.taps * pitch, self.destination)
         maps, pointers = {"right": right}, shares.pointers(self.scratch) if self.scratch else {}
         if shape.copied_points:
             pointers["planes.x"] = self.left
@@ -249,19 +256,12 @@ class GemmStack:
             arguments.taps = three_axes((axis.filter_size for axis in phases.axes), 1)
             arguments.dilation = three_axes((-step for step in gather.dilation), 1)
         constants = {
-            **main_loop_constants(tile, shape.form, gather, self.destination.exchange_bytes(tile)),
+            **main_loop_constants(tile, shape.form, gather, self.destination.exchange_bytes),
             "PHASED": phases is not None,
+            "HALO_STRIDE": gather.stride[-1] if gather.has_halo else 1,
             "STREAM_K": self.scratch is not None,
             "COPIED_POINTS": shape.copied_points,
         }
         return hopper_launch(
-            "hopper_gemm",
-            constants,
-            arguments,
-            maps,
-            self.destination,
-            tile,
-            shares.blocks,
-            declarations="",
-            **pointers,
+            "hopper_gemm", constants, arguments, maps, self.destination, shares.blocks, pointers=pointers
         )

@@ -46,7 +46,7 @@ def stack_shape(
         halves=2 if split_operands else 1,
         term_bytes=dtype.itemsize,
         phases=phases.count if phases else 1,
-        stage_taps=gather.taps[-1] if has_halo else 1,
+        stage_taps=gather.taps[-1] / gather.copies,
         halo=gather.halo,
         gathered_axes=gather.axes,
         copied_points=copied_points(problem.x) if reads_planes else 0,

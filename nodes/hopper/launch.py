@@ -61,6 +61,7 @@ class Destination:
 
     writer: ResultWriter
     columns: int  # of one GEMM
+    tile: Tile
     sample_exponents: Buffer | None = None
     channel_exponents: Buffer | None = None
     factor: float = 1.0
@@ -73,14 +74,15 @@ class Destination:
     def exchanges_results(self) -> bool:
         return self.runs is not None
 
-    def exchange_bytes(self, tile: Tile) -> int:
-        return tile.exchange_bytes * self.exchanges_results
+    @property
+    def exchange_bytes(self) -> int:
+        return self.tile.exchange_bytes * self.exchanges_results
 
     @property
     def vec_size(self) -> int:
         if self.exchanges_results:
             return math.gcd(self.columns, 2)
-        vec_size = store_vec_size(self.columns, self.writer.result.spec)
+        vec_size = store_vec_size(math.gcd(self.columns, self.tile.block_columns), self.writer.result.spec)
         return min(vec_size, 2) if self.terms_apart else vec_size
 
     @property
@@ -141,23 +143,23 @@ class Destination:
         return FusedLaunch(self.second.fused if self.second else FusedExpression())
 
 
-def copied_columns(destination: Destination, tile: Tile) -> int:
+def copied_columns(destination: Destination) -> int:
     """Of a tile's. The copy engine fills a missing column with zeros far more slowly than it copies one.
 
     So a lone tile's spare columns keep what was in shared memory, and their sums are never looked at.
     """
+    tile = destination.tile
     is_lone = destination.columns < tile.block_columns and tile.cluster == 1 and not destination.terms_apart
     return destination.columns if is_lone else tile.block_columns
 
 
-def columns_map(
-    buffer: Buffer, rows: int, row_length: int, tile: Tile, destination: Destination
-) -> TensorMap:
+def columns_map(buffer: Buffer, rows: int, row_length: int, destination: Destination) -> TensorMap:
     """A dense right operand. Thread q of a quad sums the columns in lines 8j + 2q and 8j + 2q + 1.
 
     So those lines get columns vec_size·q + 2j and the next, and its sums are of `vec_size` neighbours.
     """
-    share, vec_size = copied_columns(destination, tile) // tile.sharers[1], destination.vec_size
+    tile = destination.tile
+    share, vec_size = copied_columns(destination) // tile.sharers[1], destination.vec_size
     terms = tile.line_bytes // buffer.spec.dtype.itemsize
     if vec_size <= 2:
         return TensorMap(buffer, (rows, 1, 1, 1, row_length), (row_length,) * 4, (share, 1, 1, 1, terms))
@@ -174,24 +176,23 @@ def hopper_launch(
     arguments: ctypes.Structure,
     maps: Mapping[str, TensorMap],
     destination: Destination,
-    tile: Tile,
     blocks: int,
     declarations: str = "",
-    **pointers: Buffer,
+    pointers: Mapping[str, Buffer] | None = None,
 ) -> KernelLaunch:
     """`constants` may ask for PRODUCT_COLUMNS beyond the tile's."""
-    dtype = next(iter(maps.values())).buffer.spec.dtype
+    tile, dtype = destination.tile, next(iter(maps.values())).buffer.spec.dtype
     constants = {
         **constants,
         **destination.constants,
         "Operand": dtype,
         "BLOCK_COLUMNS": tile.block_columns,
-        "COPIED_COLUMNS": copied_columns(destination, tile),
+        "COPIED_COLUMNS": copied_columns(destination),
         "LINE_BYTES": tile.line_bytes,
         "CONSUMERS": tile.consumers,
         "CLUSTER": tile.cluster,
         "ROW_SHARERS": tile.sharers[0],
-        "SHARED_BYTES": SHARED_BYTES - destination.exchange_bytes(tile),
+        "SHARED_BYTES": SHARED_BYTES - destination.exchange_bytes,
     }
     wgmma = declare_wgmma(
         constants.get("PRODUCT_COLUMNS", tile.block_columns), dtype, terms_apart=destination.terms_apart
@@ -200,7 +201,8 @@ def hopper_launch(
         name,
         constants,
         arguments,
-        {f"destination.{field}": buffer for field, buffer in destination.pointers.items()} | pointers,
+        {f"destination.{field}": buffer for field, buffer in destination.pointers.items()}
+        | dict(pointers or {}),
         blocks=blocks,
         block=((tile.consumers + 1) * WARPGROUP, 1),
         declarations="\n".join([wgmma, *destination.declarations, declarations]),

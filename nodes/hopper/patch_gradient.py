@@ -141,7 +141,9 @@ class PatchWeightGradient(ImplicitGemmNode):
 
     def cuda_launch(self, span: Span) -> Launch:
         problem, grid, tile = self.problem, self.grid, self.tile
-        destination = Destination(self.writer, 1, self.left.exponents, self.right.exponents, terms_apart=True)
+        destination = Destination(
+            self.writer, 1, tile, self.left.exponents, self.right.exponents, terms_apart=True
+        )
         filter_blocks, channel_blocks = grid.channel_blocks
         arguments = _Arguments(
             destination=destination.arguments,
@@ -184,4 +186,4 @@ class PatchWeightGradient(ImplicitGemmNode):
             "STAGES": tile.stages(grid.stage_bytes),
         }
         blocks = tile.blocks(arguments.tiles, self.processors)
-        return hopper_launch("hopper_patch_weights", constants, arguments, maps, destination, tile, blocks)
+        return hopper_launch("hopper_patch_weights", constants, arguments, maps, destination, blocks)

@@ -149,9 +149,7 @@ class PatchConvolution(HopperConvolution):
             arguments,
             maps,
             self.destination,
-            self.tile,
             self.blocks,
             declarations=prologue.declaration("PrologueExpression", CHUNK),
-            **pointers,
-            **prologue.pointers("prologue"),
+            pointers={**pointers, **prologue.pointers("prologue")},
         )

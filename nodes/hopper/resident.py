@@ -99,7 +99,7 @@ class ResidentGemm(PatchConvolution):
         row_length = math.prod(grid.taps) * grid.halves * grid.terms
         maps = {
             **self._patch_maps(),
-            "w": columns_map(self.right.packed, destination.columns, row_length, tile, destination),
+            "w": columns_map(self.right.packed, destination.columns, row_length, destination),
         }
         arguments = _Arguments(
             destination=self.destination_arguments,

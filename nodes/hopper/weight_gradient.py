@@ -97,6 +97,7 @@ class HopperWeightGradient(ImplicitGemmNode):
         destination = Destination(
             replace(self.writer, result=matrix),
             shape.columns,
+            tile,
             self.left.exponents,
             self.right.exponents,
             terms_apart=True,
@@ -129,6 +130,5 @@ class HopperWeightGradient(ImplicitGemmNode):
             arguments,
             maps,
             destination,
-            tile,
             tile.blocks(arguments.tiles, self.processors),
         )

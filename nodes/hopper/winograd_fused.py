@@ -151,7 +151,6 @@ class FusedWinograd(PatchConvolution):
                 self.right.packed,
                 math.prod(matrices) * padded_columns,
                 row_length,
-                tile,
                 destination,
             ),
         }
@@ -186,7 +185,7 @@ class FusedWinograd(PatchConvolution):
         )
         constants = {
             "PASSES": tile.passes,
-            "STAGES": tile.stages(destination.exchange_bytes(tile)),
+            "STAGES": tile.stages(destination.exchange_bytes),
             "PATCHES": tile.patches,
             "PATCH_BYTES": tile.patch_bytes,
         }

@@ -90,7 +90,7 @@ class RowsWinograd(HopperConvolution):
                 (segment_rows * row_length, row_length),
                 (1, copied_rows, tile.line_bytes // 2),
             ),
-            "right": columns_map(u, self.transform.size * shape.columns, u.spec.shape[3], tile, destination),
+            "right": columns_map(u, self.transform.size * shape.columns, u.spec.shape[3], destination),
         }
         arguments = _Arguments(
             destination=destination.arguments,
@@ -115,12 +115,10 @@ class RowsWinograd(HopperConvolution):
         )
         constants = {
             **main_loop_constants(
-                tile, shape.form, Gather.none(self.problem.rank), destination.exchange_bytes(tile)
+                tile, shape.form, Gather.none(self.problem.rank), destination.exchange_bytes
             ),
             "OUTPUTS": self.transform.outputs,
             "POSITIONS": self.transform.size,
         }
         mixing = declare_mixing(self.transform)
-        return hopper_launch(
-            "winograd_rows", constants, arguments, maps, destination, tile, self.blocks, mixing
-        )
+        return hopper_launch("winograd_rows", constants, arguments, maps, destination, self.blocks, mixing)

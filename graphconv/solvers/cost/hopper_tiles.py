@@ -15,6 +15,7 @@ from graphconv.nodes.gemm.operand_pack import CHUNK
 from graphconv.nodes.hopper import cost
 from graphconv.nodes.hopper.config import (
     BLOCK_COLUMNS,
+    COLUMN_MULTIPLE,
     LINE_BYTES,
     FusedTile,
     GemmTile,
@@ -34,6 +35,9 @@ from graphconv.solvers.base import Variant
 
 _CLUSTERS = (1, 2)
 BLOCK_ROWS = (128, 192, 256)
+# With up to so many results for each multiprocessor, it matters how evenly tiles share them out.
+_FEW_RESULTS = 65_000
+_FINE_ROWS = (64, *BLOCK_ROWS)
 _STREAM_K_SPLITS = (2, 4, 8, 16)
 _BLOCK_WIDTHS = 3
 _WORTH_TIMING = 10
@@ -109,6 +113,12 @@ def _block_columns(columns: int) -> list[int]:
     ]
 
 
+def _fine_columns(columns: int) -> list[int]:
+    """For each number of tiles side by side, the narrowest that covers the columns."""
+    widths = range(BLOCK_COLUMNS[-1], BLOCK_COLUMNS[0] - 1, -COLUMN_MULTIPLE)
+    return sorted({*{ceil_div(columns, width): width for width in widths}.values(), *_block_columns(columns)})
+
+
 def _fills_clusters(columns: int, tile: Tile) -> bool:
     """Where a cluster's blocks lie side by side."""
     return ceil_div(columns, tile.block_columns) % tile.cluster == 0
@@ -121,7 +131,8 @@ def gemm_tiles(
     # Stages with many taps may fit only with the shortest lines.
     lines = tuple(line_lengths(shape.tap_bytes, ends_in_zeros=ends_in_zeros, most=3 if shape.halo else 2))
     may_share_rows = shape.phases == 1 and not shape.copied_points
-    tiles = _valid_gemm_tiles(shape.columns, lines, shape.form, may_share_rows, device)
+    is_fine = shape.results <= _FEW_RESULTS * device.processors
+    tiles = _valid_gemm_tiles(shape.columns, lines, shape.form, may_share_rows, is_fine, device)
     if shape.copied_points:
         tiles = [tile for tile in tiles if tile.holds_planar_rows]
     return sorted(tiles, key=lambda tile: cost.gemm_seconds(shape, tile, result_bytes, device))
@@ -143,10 +154,13 @@ def stream_k_tiles(
 
 @functools.lru_cache(maxsize=256)
 def _valid_gemm_tiles(
-    columns: int, lines: tuple[int, ...], form: StageForm, may_share_rows: bool, device: Device
+    columns: int, lines: tuple[int, ...], form: StageForm, may_share_rows: bool, is_fine: bool, device: Device
 ) -> list[GemmTile]:
     """The same for the hundred or so staged variants of a layer."""
-    sizes = itertools.product(_block_columns(columns), lines, _clusters(device), BLOCK_ROWS)
+    widths, heights = (
+        (_fine_columns(columns), _FINE_ROWS) if is_fine else (_block_columns(columns), BLOCK_ROWS)
+    )
+    sizes = itertools.product(widths, lines, _clusters(device), heights)
     tiles = list(itertools.starmap(GemmTile, sizes))
     tiles += [
         RowSharingTile(**vars(tile), row_sharers=tile.cluster)
@@ -161,7 +175,8 @@ def rows_tiles(grid: RowGrid, halves: int, device: Device) -> list[RowsTile]:
     """Ranked for an epilogue of middling weight."""
     shape, y = grid.shape(halves), grid.problem.y
     lines = line_lengths(shape.tap_bytes, ends_in_zeros=False, most=3)
-    sizes = itertools.product(_block_columns(shape.columns), lines, _clusters(device), BLOCK_ROWS)
+    heights = _FINE_ROWS if y.size <= _FEW_RESULTS * device.processors else BLOCK_ROWS
+    sizes = itertools.product(_block_columns(shape.columns), lines, _clusters(device), heights)
     stored = cost.plain_bytes(y, grid.runs, device) + device.gpu_costs.hopper.moments_bytes
     tiles = (tile for tile in itertools.starmap(RowsTile, sizes) if _fills_clusters(shape.columns, tile))
     return sorted(

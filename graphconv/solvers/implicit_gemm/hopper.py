@@ -12,7 +12,7 @@ from graphconv.core.sizes import round_up
 from graphconv.nodes.base import Step
 from graphconv.nodes.gemm.implicit_gemm import Operand
 from graphconv.nodes.gemm.operand_pack import CHUNK
-from graphconv.nodes.hopper.config import BLOCK_COLUMNS, MOST_STAGE_TERMS, GemmTile, not_hopper
+from graphconv.nodes.hopper.config import BLOCK_COLUMNS, LINE_BYTES, MOST_STAGE_TERMS, GemmTile, not_hopper
 from graphconv.nodes.hopper.cost import plain_bytes
 from graphconv.nodes.hopper.gemm import StackShape
 from graphconv.nodes.hopper.implicit_gemm import (
@@ -176,14 +176,15 @@ def _with_stream_k(whole: HopperVariant) -> Iterator[HopperVariant]:
     """Handing sums over pays only where they are long, and the last wave is one of few."""
     shape, variant = whole.shape, replace(whole, stream_k=True)
     is_long = shape.taps * shape.tap_bytes * shape.halves >= _LEAST_STREAM_K_BYTES * shape.phases
-    results = shape.gemms * shape.phases * shape.rows * shape.columns
-    if is_long and results < _MOST_STREAM_K_RESULTS * whole.device.processors and variant.tiles:
+    if is_long and shape.results < _MOST_STREAM_K_RESULTS * whole.device.processors and variant.tiles:
         yield variant
 
 
 def _with_halo(plain: HopperVariant) -> Iterator[HopperVariant]:
     gather, variant = gather_of(plain.problem, has_halo=True), replace(plain, has_halo=True)
-    shares_rows = gather.taps[-1] > 1 == gather.stride[-1] and plain.form in _HALO_FORMS
+    # With a stride it saves fewer copies, which outweighs its larger stages only where lines are short.
+    pays = gather.stride[-1] == 1 or (gather.dilation[-1] == 1 and plain.shape.tap_bytes % LINE_BYTES[0] > 0)
+    shares_rows = gather.copies < gather.taps[-1] and pays and plain.form in _HALO_FORMS
     fits = gather.suits_copy_engine and gather.halo <= _LONGEST_HALO and variant.shape.rows <= INDEX_LIMIT
     if shares_rows and fits and variant.tiles:
         yield variant

@@ -83,6 +83,7 @@ def test_each_tile_with_each_swizzle(monkeypatch, line_bytes, shape):
 @pytest.mark.parametrize("kernel", ["implicit", "halo", "resident", "fused", "rows"])
 @pytest.mark.parametrize(("width", "filters"), [(64, 40), (24, 3), (20, 96), (14, 33), (9, 64)])
 @pytest.mark.parametrize("accuracy", ["fp16", "tf32"])
+@pytest.mark.usefixtures("any_consumers")
 def test_results_are_stored_in_runs_of_each_length(kernel, width, filters, accuracy):
     convolve("cuda", ((3, 32, 7, width), (filters, 32, 3, 3), {"padding": 1}), ALGORITHMS[kernel], accuracy)
 
@@ -148,6 +149,7 @@ def test_a_result_is_turned_where_many_phases_would_split_its_sectors(stride):
         ("fp16", (2, 1024, 6, 6), 64, 4),
     ],
 )
+@pytest.mark.usefixtures("any_consumers")
 def test_a_pointwise_layer_reads_planes_in_place(gpu, accuracy, x_shape, filters, points):
     dtype, tolerance = CLASSES[accuracy]
     x = normal((x_shape[0] * (40 if gpu == "cuda" and filters > 64 else 1), *x_shape[1:]), dtype)

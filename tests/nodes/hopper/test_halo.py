@@ -17,6 +17,10 @@ FORWARD = {
     "causal": ((2, 40, 300), (70, 40, 4), {"padding": ((3, 0),)}),
     "rows shorter than the halo": ((9, 32, 6, 3), (32, 32, 3, 5), {"padding": (1, 6), "dilation": (1, 3)}),
     "strided down the height": ((3, 48, 19, 21), (40, 48, 3, 2), {"padding": (2, 0), "stride": (2, 1)}),
+    "stride 2": ((3, 96, 19, 22), (40, 96, 3, 3), {"padding": 1, "stride": 2}),
+    "stride 2, padded after": ((2, 32, 4, 9, 21), (64, 32, 3, 3, 3), {"padding": ((0, 1),) * 3, "stride": 2}),
+    "a codec's, strided": ((2, 32, 903), (48, 32, 10), {"padding": 3, "stride": 5}),
+    "strided, with unequal stages": ((2, 48, 6, 77), (48, 16, 2, 8), {"stride": (1, 3), "groups": 3}),
     "3-D, groups": ((2, 64, 4, 7, 9), (64, 32, 3, 3, 3), {"padding": ((2, 0), 1, 1), "groups": 2}),
 }
 TRANSPOSED = {
@@ -45,6 +49,7 @@ def check(gpu, method, case):
 
 @simulated_and_real
 @pytest.mark.parametrize("name", FORWARD | TRANSPOSED)
+@pytest.mark.usefixtures("any_consumers")
 def test_geometry(gpu, name):
     check(gpu, gcv.Graph.conv if name in FORWARD else gcv.Graph.conv_transpose, (FORWARD | TRANSPOSED)[name])
 
@@ -53,15 +58,21 @@ def test_geometry(gpu, name):
 @pytest.mark.parametrize(
     "tile", [GemmTile(64, 128, 2, 256), GemmTile(192, 64, 2, 192), GemmTile(96, 32, 1, 128)], ids=str
 )
-def test_a_tap_may_start_at_any_line_of_each_swizzle(monkeypatch, tile):
+@pytest.mark.parametrize("options", [{"dilation": 3}, {"stride": 2}], ids=str)
+def test_a_tap_may_start_at_any_line_of_each_swizzle(monkeypatch, tile, options):
     monkeypatch.setattr(TiledVariant, "tile", property(lambda _: tile))
-    check("cuda", gcv.Graph.conv, ((3, 128, 26, 8), (288, 128, 3, 3), {"padding": 3, "dilation": 3}))
+    check("cuda", gcv.Graph.conv, ((3, 160, 26, 8), (288, 160, 3, 3), {"padding": 3, **options}))
 
 
 @pytest.mark.parametrize(
     ("w_shape", "options"),
-    [((32, 32, 3, 1), {}), ((32, 32, 3, 3), {"stride": 2}), ((32, 32, 1, 3), {"dilation": 200})],
-    ids=["one tap", "strided", "taps far apart"],
+    [
+        ((32, 32, 3, 1), {}),
+        ((32, 32, 3, 3), {"stride": 3}),
+        ((32, 32, 3, 3), {"stride": 2, "dilation": 3}),
+        ((32, 32, 1, 3), {"dilation": 200}),
+    ],
+    ids=["one tap", "windows apart", "strided and dilated", "taps far apart"],
 )
 def test_it_is_not_offered_where_taps_share_no_rows(w_shape, options):
     plan = gcv.plan(graph_of(gcv.Graph.conv, (1, 32, 8, 500), w_shape, options), device="h100")

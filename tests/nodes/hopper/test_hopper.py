@@ -120,6 +120,7 @@ GATHERED = {
 
 @pytest.mark.parametrize("name", ["fp32", "bf16"])
 @pytest.mark.parametrize("case", GATHERED.values(), ids=GATHERED)
+@pytest.mark.usefixtures("any_consumers")
 def test_windows_that_only_the_copy_engine_gathers(case, name):
     assert_as_predicted(case, name, algorithm=WGMMA)
 
@@ -143,6 +144,7 @@ PHASED = {
 
 @pytest.mark.parametrize(("name", "channels_last"), [("fp32", False), ("tf32", True), ("bf16", True)])
 @pytest.mark.parametrize("case", PHASED.values(), ids=PHASED)
+@pytest.mark.usefixtures("any_consumers")
 def test_strided_data_gradients(case, name, channels_last):
     algorithm = TF32 if name == "tf32" else WGMMA
     assert_as_predicted(case, name, "backward_data", channels_last=channels_last, algorithm=algorithm)
@@ -210,6 +212,7 @@ STAGED = {
 @both_directions
 @both_orders
 @pytest.mark.parametrize("variant", STAGED)
+@pytest.mark.usefixtures("any_consumers")
 def test_our_own_batched_gemm(variant, channels_last, direction):
     name, *case = STAGED[variant]
     options = {"algorithm": variant, "gemm": "graphconv"}
@@ -244,6 +247,11 @@ TILES = [
     ("bf16", WGMMA, RowSharingTile(160, 128, 2, 192, 2)),
     ("fp16", "implicit_gemm_fp16_halo", RowSharingTile(160, 32, 2, 128, 2)),
     ("fp32", WGMMA, RowSharingTile(96, 32, 2, 256, 2)),
+    ("bf16", WGMMA, GemmTile(256, 128, 2, 64)),
+    ("fp16", WGMMA, RowSharingTile(144, 64, 2, 64, 2)),
+    ("fp16", "implicit_gemm_fp16_halo", GemmTile(80, 128, 1, 256)),
+    ("tf32", TF32, GemmTile(208, 128, 1, 128)),
+    ("fp32", WGMMA, GemmTile(112, 128, 1, 64)),
     ("bf16", "winograd_fused", FusedTile(128, 128, 2, 8)),
     ("fp16", "winograd_fused", FusedTile(160, 64, 1, 8)),
     ("tf32", "winograd_fused", FusedTile(96, 128, 1, 8)),

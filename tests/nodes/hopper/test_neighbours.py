@@ -76,6 +76,7 @@ NORMED = {
 @pytest.mark.parametrize("case", NORMED)
 @pytest.mark.usefixtures("small_samples")
 @pytest.mark.sampled
+@pytest.mark.usefixtures("any_consumers")
 def test_moments(gpu, algorithm, case):
     shape, channels, groups = NORMED[case]
     if groups > 1 and algorithm in (KERNELS["resident"], KERNELS["rows"]):
@@ -91,6 +92,7 @@ def test_moments(gpu, algorithm, case):
     [
         ("implicit", GemmTile(128, 64, 2, 192)),
         ("halo", GemmTile(192, 64, 2, 256)),
+        ("implicit", GemmTile(80, 64, 1, 64)),
         ("fused", FusedTile(128, 64, 2, 8)),
         ("rows", RowsTile(128, 64, 1, 128)),
     ],

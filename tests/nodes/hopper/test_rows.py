@@ -64,6 +64,7 @@ def assert_as_predicted(*arguments, **options):
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.usefixtures("any_consumers")
 def test_geometry(gpu, name, channels_last):
     assert_as_predicted(gpu, *GEOMETRIES[name], channels_last=channels_last)
 
@@ -87,6 +88,7 @@ def test_other_classes(gpu, accuracy, name):
         RowsTile(96, 32, 1, 128),
         RowsTile(64, 128, 1, 192),
         RowsTile(96, 64, 2, 128),
+        RowsTile(96, 128, 2, 64),
     ],
     ids=str,
 )

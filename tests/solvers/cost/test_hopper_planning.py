@@ -85,8 +85,8 @@ def test_blocks_are_full_where_rows_do_not_divide_them():
 @pytest.mark.parametrize("vec_size", [2, 4, 8])
 def test_columns_are_dealt_so_that_a_thread_sums_neighbours(vec_size):
     buffer = Buffer("w", TensorSpec.dense((128, 64), DType.FLOAT16))
-    destination = types.SimpleNamespace(columns=128, vec_size=vec_size)
-    dealt = columns_map(buffer, 128, 64, GemmTile(128, 128, 1, 128), destination)
+    destination = types.SimpleNamespace(columns=128, vec_size=vec_size, tile=GemmTile(128, 128, 1, 128))
+    dealt = columns_map(buffer, 128, 64, destination)
     lines = [np.dot(index, dealt.strides) // 64 for index in np.ndindex(dealt.box[:-1])]
     for thread in range(4):
         own = np.reshape(
@@ -138,6 +138,13 @@ def test_our_own_gemm_holds_each_half_of_v_once_and_a_fold_each_plane():
     plane = 36 * 16 * 16 * 256 * 2 * 2
     assert v_bytes("winograd_4x4_split", (8, 256, 64, 64), (256, 256, 3, 3)) == 8 * plane
     assert v_bytes("winograd_1x4x4_split", (1, 256, 8, 64, 64), (256, 256, 3, 3, 3)) == 8 * plane
+
+
+@pytest.mark.parametrize(("x", "filters"), [((8, 1024, 14, 14), 256), ((2, 1280, 16, 16), 1280)])
+def test_a_small_layer_is_cut_finely_enough_for_most_multiprocessors(x, filters):
+    (gemm,) = plan_of(x, (filters, x[1], 1, 1), "bfloat16")._schedule.nodes
+    assert gemm.scratch is None
+    assert gemm.blocks > 0.7 * H100.processors
 
 
 def test_every_setting_of_a_variant_is_distinct():
