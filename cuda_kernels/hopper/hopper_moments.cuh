@@ -115,11 +115,12 @@ class WarpMoments {
 
   void turn_to(unsigned sample, int first_channel, int columns) {
     store();
-    sample_ = sample, first_channel_ = first_channel, columns_ = columns;
+    sample_ = sample, first_channel_ = first_channel;
+    columns_ = min(columns, BLOCK_COLUMNS);  // a lane's last column may lie in the next tile
     const int64 first = own_part(sample) + first_channel;
 #pragma unroll
     for (int held = 0; held < HELD; ++held)
-      if (column(held) < columns) {
+      if (column(held) < columns_) {
         count_ = parts_.counts[first + column(held)];
         means_[held] = parts_.means[first + column(held)];
         squares_[held] = parts_.variances[first + column(held)] * count_;
