@@ -222,7 +222,7 @@ def test_our_own_batched_gemm(variant, channels_last, direction):
 
 def test_our_own_batched_gemm_in_slices():
     case = (5, 64, 27, 28), (64, 64, 3, 3), {"padding": 1}
-    options = {"algorithm": "winograd_4x4_split", "gemm": "graphconv", "workspace_limit": "1MiB"}
+    options = {"algorithm": "winograd_4x4_split", "gemm": "graphconv", "workspace_limit": "2MiB"}
     choice = assert_as_predicted(case, "fp32", **options)
     assert choice.estimate.in_flight < choice.estimate.variant.units
 
