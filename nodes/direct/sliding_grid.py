@@ -17,7 +17,8 @@ THREADS = 128
 _REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_REGISTERS, _WORKING_REGISTERS, _REGISTERS_IN_FLIGHT = 232, 26, 24
 # Of the registers that are counted. The compiler can put loads off, and convert values again.
-_NEEDED_SHARE = 0.83
+# In float16 it keeps more of them, and the smaller share would make large tiles spill.
+_NEEDED_SHARE, _NEEDED_SHARE_IN_FLOAT16 = 0.83, 0.9
 _MOST_BLOCKS, _MOST_STAGED_SUMS = 8, 64
 _POINTS, _ROWS, _VEC_SIZES = (1, 2, 4, 7, 8, 14, 16), (1, 2, 4, 7, 8), (1, 2, 4, 8)
 # Both keep the unrolled code within the instruction cache.
@@ -71,7 +72,8 @@ class SlidingGrid:
             + max(self.window * tile.vec_size, row_registers)
             + _WORKING_REGISTERS
         )
-        self.resident_blocks = min(int(_REGISTERS / THREADS / (_NEEDED_SHARE * self.registers)), _MOST_BLOCKS)
+        needed = _NEEDED_SHARE_IN_FLOAT16 if source.dtype is DType.FLOAT16 else _NEEDED_SHARE
+        self.resident_blocks = min(int(_REGISTERS / THREADS / (needed * self.registers)), _MOST_BLOCKS)
 
     @property
     def padding(self) -> Shape:

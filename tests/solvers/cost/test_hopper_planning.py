@@ -201,3 +201,13 @@ def test_an_empty_batch_has_a_finite_price_in_every_direction(groups, channels_l
     graph.output("dx", graph.conv_backward_data(dy, w, shape, **geometry))
     graph.output("dw", graph.conv_backward_weights(x, dy, w.shape, **geometry))
     assert 0 < gcv.plan(graph, device="h100")._schedule.seconds < math.inf
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_large_depthwise_tile_has_room_for_its_converted_values(dtype):
+    graph = gcv.Graph()
+    x = graph.input("x", (64, 192, 28, 28), dtype, channels_last=True)
+    graph.output(
+        "y", graph.conv(x, graph.constant("w", shape=(192, 1, 7, 7), dtype=dtype), padding=3, groups=192)
+    )
+    assert_compiles_well(gcv.plan(graph, device="h100", algorithm="direct_fp32_sliding")._schedule.steps[0])
