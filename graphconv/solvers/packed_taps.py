@@ -61,10 +61,6 @@ class PackedTapsVariant(Retold):
     def name(self) -> str:
         return self.inner.name.replace("implicit_gemm", PackedTaps.name)
 
-    @property
-    def family(self) -> object:
-        return type(self), self.inner.family
-
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         problem, packed, window = self.problem, as_packed(self.problem), window_of(self.problem)
         x, w = conv.new_buffer("x_taps", packed.x), conv.new_buffer("w_taps", packed.w)

@@ -23,7 +23,7 @@ class Retold(Variant):
 
     @property
     def family(self) -> object:
-        return self.inner.family
+        return type(self), self.inner.family
 
     @property
     def settings(self) -> Mapping[str, int]:

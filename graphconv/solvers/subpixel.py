@@ -58,10 +58,6 @@ class SubpixelVariant(Retold):
         return f"subpixel_{self.inner.name}"
 
     @property
-    def family(self) -> object:
-        return type(self), self.inner.family
-
-    @property
     def error(self) -> float:
         """The sums of the weights are rounded to the weights' type."""
         return math.hypot(self.inner.error, PAIR_ROUNDING * ROUNDING_ERROR[self.problem.w.dtype])

@@ -27,10 +27,6 @@ class TurnedResult(Retold):
     def name(self) -> str:
         return f"{self.inner.name}_{SUFFIX}"
 
-    @property
-    def family(self) -> object:
-        return type(self), self.inner.family
-
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         problem = _with_channels_last_result(conv.problem)
         unturned = conv.new_buffer("unturned", problem.result)

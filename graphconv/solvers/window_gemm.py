@@ -39,10 +39,6 @@ class WindowGemmVariant(Retold):
     def name(self) -> str:
         return self.inner.name.replace("implicit_gemm", WindowGemm.name)
 
-    @property
-    def family(self) -> object:
-        return type(self), self.inner.family
-
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         problem, pointwise = self.problem, as_pointwise(self.problem)
         x, w = conv.new_buffer("x_windows", pointwise.x), conv.new_buffer("w_windows", pointwise.w)

@@ -37,15 +37,15 @@ CASES = [
 
 FUSED = ["diffusion block", "upsampling", "peaks", "small image, in clusters"]
 
-# The algorithm, type, and shapes of a channels-first x and of w, and any stride.
+# The algorithm, type, and shapes of a channels-first x and of w, and the stride.
 FORWARD_ONLY = [
-    ("implicit_gemm_fp16_resident", "float16", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3)),
-    ("implicit_gemm_tf32_resident", "float32", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3)),
-    ("implicit_gemm_fp16_planar_streamk", "float16", (3, 1050, 6, 10), (72, 1050, 1, 1)),
-    ("implicit_gemm_tf32_planar", "float32", (3, 40, 7, 7), (72, 40, 1, 1)),
+    ("implicit_gemm_fp16_resident", "float16", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3), 1),
+    ("implicit_gemm_tf32_resident", "float32", (2, 40, 3, 9, 24), (20, 40, 3, 3, 3), 1),
+    ("implicit_gemm_fp16_planar_streamk", "float16", (3, 1050, 6, 10), (72, 1050, 1, 1), 1),
+    ("implicit_gemm_tf32_planar", "float32", (3, 40, 7, 7), (72, 40, 1, 1), 1),
     ("implicit_gemm_fp16_halo", "float16", (2, 32, 19, 21), (80, 32, 3, 3), 2),
-    ("winograd_rows_fp16_7", "bfloat16", (2, 40, 9, 11), (40, 40, 3, 3)),
-    ("winograd_rows_fp16_3", "bfloat16", (2, 40, 50), (40, 40, 7)),
+    ("winograd_rows_fp16_7", "bfloat16", (2, 40, 9, 11), (40, 40, 3, 3), 1),
+    ("winograd_rows_fp16_3", "bfloat16", (2, 40, 50), (40, 40, 7), 1),
 ]
 
 HAS_SKCUDA = importlib.util.find_spec("skcuda") is not None
@@ -73,12 +73,9 @@ def plans(device):
     thin = conv_graph(normal((2, 3, 19, 21)).astype("float16"), normal((16, 3, 3, 3)).astype("float16"))
     for kernel in ("resident", "mma"):
         yield gcv.plan(thin, device=device, algorithm=f"packed_taps_fp16_{kernel}")
-    for algorithm, dtype, x, w, *stride in FORWARD_ONLY:
+    for algorithm, dtype, x, w, stride in FORWARD_ONLY:
         graph = conv_graph(
-            normal(x, dtype, channels_last=False),
-            normal(w, dtype),
-            padding=w[-1] // 2,
-            stride=max([1, *stride]),
+            normal(x, dtype, channels_last=False), normal(w, dtype), padding=w[-1] // 2, stride=stride
         )
         yield gcv.plan(graph, device=device, algorithm=algorithm, tolerance=4e-3)
     for name in FUSED:

@@ -115,10 +115,6 @@ class Repacked(Retold):
     def name(self) -> str:
         return f"{self.inner.name}_repacked"
 
-    @property
-    def family(self) -> object:
-        return Repacked, self.inner.family
-
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         copies = {role: conv.new_buffer(role, getattr(self.problem, role)) for role in "xy"}
         steps = self.inner.lower(replace(conv, problem=self.problem, x=copies["x"], y=copies["y"]), in_flight)

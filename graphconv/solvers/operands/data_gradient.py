@@ -47,6 +47,10 @@ class DataGradient(Retold):
         """Only the library's GEMM reads U transposed."""
         return self.inner.keepable_tile if self.engine is Engine.CUBLASLT else ()
 
+    @property
+    def family(self) -> object:
+        return self.inner.family
+
     def lower(self, conv: ConvBuffers, in_flight: int) -> list[Step]:
         if conv.result.spec.size == 0:
             return []
